@@ -1,0 +1,228 @@
+"""The checker: gives every value its type, or reports every fault in the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from opgraph.errors import Diagnostic, Error, Place, did_you_mean
+from opgraph.ir import Graph, Input, Node, Output, Param
+from opgraph.ops import OPS
+from opgraph.ops.attributes import KINDS
+from opgraph.ops.record import REQUIRED, Call, Op, Refusal
+from opgraph.ops.scales import checked_grid
+from opgraph.sizes import Condition, Size, names_in, product
+from opgraph.types import DTYPES, INTEGERS, LIMITS, TensorType
+
+MAX_RANK = 8
+
+
+def check(graph: Graph, earlier: Iterable[Diagnostic] = (), broken: Iterable[str] = ()) -> Graph:
+    """`graph` with its types, settings and conditions filled in.
+
+    A reader passes the faults that it found as `earlier`, to be reported with the rest, and the values that it
+    could not make as `broken`. A value with a fault causes no further faults in those that read it.
+    """
+    checker = _Checker(graph, list(earlier), set(broken))
+    for declared in (*graph.params, *graph.inputs):
+        checker.declare(declared)
+    for node in graph.nodes:
+        checker.infer(node)
+    for output in graph.outputs:
+        checker.export(output)
+    if not graph.outputs and not checker.faults:
+        checker.faults.append(Diagnostic("the graph has no output", graph.place))
+    if checker.faults:
+        raise Error(
+            sorted(checker.faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
+        )
+    conditions = tuple(dict.fromkeys(checker.conditions))
+    return replace(graph, types=checker.types, settings=checker.settings, conditions=conditions)
+
+
+class _Checker:
+    def __init__(self, graph: Graph, faults: list[Diagnostic], broken: set[str]) -> None:
+        self.graph = graph
+        self.faults = faults
+        self.defined: dict[str, Place | None] = dict.fromkeys(broken)
+        self.broken = broken
+        self.params = {param.name: param.type for param in graph.params}
+        self.node_names = {node.name for node in graph.nodes}
+        self.makers: dict[str, str] = {}
+        self.exported: set[str] = set()
+        self.types: dict[str, TensorType] = {}
+        self.settings: dict[str, dict[str, Any]] = {}
+        self.conditions: list[Condition] = []
+
+    def declare(self, value: Input | Param) -> None:
+        if not self._define(value.name, value.place):
+            return
+        with self._call(value.name, value.place) as call:
+            type = self._written_type(call, value.type)
+            if isinstance(value, Param):
+                _check_param(call, value)
+            self.types[value.name] = type
+
+    def infer(self, node: Node) -> None:
+        faults = len(self.faults)
+        op = OPS.get(node.op)
+        if op is None:
+            self.faults.append(Diagnostic(f"unknown op {node.op}", node.place, did_you_mean(node.op, OPS)))
+        for index, operand in enumerate(node.operands):
+            if isinstance(operand, str):
+                self._look_up(operand, node.places.get(index, node.place))
+        settings = self._read_settings(node, op) if op else {}
+        typed = all(name in self.types for name in node.reads)
+        if not self._define(node.name, node.place) or op is None:
+            return
+        with self._call(node.op, node.place, node) as call:
+            _check_operand_count(node, op)
+            if len(self.faults) > faults or not typed:
+                return
+            call.settings = settings
+            call.numbers = {i: n for i, n in enumerate(node.operands) if not isinstance(n, str)}
+            call.operands = [
+                self.types[o] if isinstance(o, str) else TensorType("f32", ()) for o in node.operands
+            ]
+            call.after = self.makers.get(str(node.operands[0]))
+            self.types[node.name] = _within_rank(op.rule(call))
+            self.settings[node.name] = settings
+            self.makers[node.name] = node.op
+
+    def export(self, output: Output) -> None:
+        self._look_up(output.value, output.place)
+        with self._call(f"output {output.name}", output.place) as call:
+            if output.name in self.exported:
+                raise Refusal("is given twice")
+            self.exported.add(output.name)
+            if output.type is None:
+                return
+            declared = self._written_type(call, output.type)
+            if (found := self.types.get(output.value)) is None:
+                return
+            message = f"is declared as {declared} but is {found}"
+            if replace(declared, shape=found.shape) != found or declared.rank != found.rank:
+                raise Refusal(message)
+            for left, right in zip(declared.shape, found.shape, strict=True):
+                call.same(left, right, message)
+
+    @contextmanager
+    def _call(self, subject: str, place: Place | None, node: Node | None = None) -> Iterator[Call]:
+        """Turns a refusal into a fault, and keeps the conditions of a call that passes."""
+        call = Call((), {}, self.graph.dims, self.params)
+        try:
+            yield call
+        except Refusal as refusal:
+            if node and refusal.about is not None:
+                place = node.places.get(refusal.about, place)
+            (fault,) = refusal.diagnostics
+            self.faults.append(Diagnostic(f"{subject}: {fault.message}", place, fault.hint))
+        prefix = f"{node.name} = {subject}" if node else subject
+        self.conditions += [replace(c, message=f"{prefix}: {c.message}") for c in call.conditions]
+
+    def _define(self, name: str, place: Place | None) -> bool:
+        if name in self.defined and name not in self.broken:
+            first = self.defined[name]
+            where = f", first on line {first.line}" if first and first.line else ""
+            self.faults.append(Diagnostic(f"{name} is defined twice{where}", place))
+            return False
+        self.defined[name] = place
+        return True
+
+    def _look_up(self, name: str, place: Place | None) -> None:
+        if name in self.defined:
+            return
+        if name in self.node_names:
+            self.faults.append(Diagnostic(f"{name} is used before it is defined", place))
+        else:  # a search of every name for each of thousands of faults would take minutes
+            hint = did_you_mean(name, self.defined) if len(self.faults) < 50 else None
+            self.faults.append(Diagnostic(f"unknown value {name}", place, hint))
+
+    def _read_settings(self, node: Node, op: Op) -> dict[str, Any]:
+        known = {attribute.name: attribute for attribute in op.attributes}
+        settings = {name: attribute.default for name, attribute in known.items()}
+        meant = []
+        for name, value in node.attributes.items():
+            with self._call(node.op, node.place, node):
+                if name not in known:
+                    meant.append(did_you_mean(name, known))
+                    takes = f"it takes {', '.join(known) or 'none'}"
+                    raise Refusal(f"has no attribute {name}", name, meant[-1] or takes)
+                settings[name] = None
+                settings[name] = self._read(name, known[name].kind, value)
+        for name, value in settings.items():
+            if value is REQUIRED and did_you_mean(name, [name]) not in meant:
+                self.faults.append(Diagnostic(f"{node.op}: needs {name}=", node.place))
+        return settings
+
+    def _read(self, name: str, kind: str, value: Any) -> Any:
+        try:
+            read = KINDS[kind].read(value)
+        except ValueError:
+            raise Refusal(f"{name} must be {KINDS[kind].description}, not {_shown(value)}", name) from None
+        if kind == "shape":
+            self._known_sizes(read, name)
+        return read
+
+    def _known_sizes(self, shape: tuple[Size, ...], about: str | None = None) -> None:
+        for name in sorted(names_in(*shape) - set(self.graph.dims)):
+            hint = did_you_mean(name, self.graph.dims) or f"declare it with a default, as in ({name}=1)"
+            raise Refusal(f"unknown size {name}", about, hint)
+
+    def _written_type(self, call: Call, type: TensorType) -> TensorType:
+        if type.dtype not in DTYPES:
+            hint = did_you_mean(type.dtype, DTYPES) or f"the dtypes are {', '.join(DTYPES)}"
+            raise Refusal(f"unknown dtype {type.dtype}", hint=hint)
+        shape = self._read("the shape", "shape", type.shape)
+        if any(call.usual(size) < 0 for size in shape):
+            raise Refusal(f"a size must not be negative in {type}")
+        if type.layout not in (None, "nhwc"):
+            raise Refusal(f"unknown layout {type.layout}", hint="the one layout is nhwc")
+        if type.layout and type.rank != 4:
+            raise Refusal(f"layout=nhwc needs rank 4, not {type.rank}")
+        scale = None if type.scale is None else self._read("scale", "scale", type.scale)
+        zero_point = self._read("zero_point", "zero_point", type.zero_point)
+        axis = None if type.axis is None else self._read("axis", "integer", type.axis)
+        return _within_rank(checked_grid(call, TensorType(type.dtype, shape, scale, zero_point, axis)))
+
+
+def _check_operand_count(node: Node, op: Op) -> None:
+    given = len(node.operands)
+    if given != len(op.operands) and not (op.variadic and given):
+        wanted = "one or more operands" if op.variadic else f"the operands {', '.join(op.operands)}"
+        raise Refusal(f"takes {wanted}, but is given {given}")
+    for index, operand in enumerate(node.operands):
+        if isinstance(operand, str):
+            continue
+        if not op.takes_numbers:
+            raise Refusal(f"operand {index + 1} must be a tensor, not the number {operand}", index)
+        if not abs(operand) < 3.4028236e38:
+            raise Refusal(f"operand {index + 1} is not finite in f32", index)
+
+
+def _check_param(call: Call, param: Param) -> None:
+    if param.type.layout:
+        raise Refusal("only inputs and outputs take a layout")
+    if param.value is None:
+        return
+    call.same(len(param.value), product(param.type.shape), "is given {0} values but its shape holds {1}")
+    if param.type.dtype in INTEGERS:
+        low, high = LIMITS[param.type.dtype]
+        for number in param.value:
+            if not low <= number <= high or number != math.floor(number):
+                raise Refusal(f"{number} is not a whole number from {low} to {high}")
+
+
+def _within_rank(type: TensorType) -> TensorType:
+    if type.rank > MAX_RANK:
+        raise Refusal(f"rank {type.rank} is above the limit of {MAX_RANK}")
+    return type
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_shown, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value if value != "" else '""')

@@ -1,0 +1,246 @@
+"""Ops that compute each element from the elements at the same place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opgraph.ops.record import Attribute, Call, Op, Refusal, Settings
+from opgraph.ops.scales import checked_grid
+from opgraph.types import TensorType
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def _binary(name: str, summary: str, meaning: np.ufunc, exact: bool = False) -> Op:
+    def rule(call: Call) -> TensorType:
+        a, b = call.operands
+        return call.result(call.broadcast(a.shape, b.shape), exact)
+
+    return Op(
+        name,
+        summary,
+        ("a", "b"),
+        (),
+        rule,
+        lambda _, __, a, b: meaning(a, b),
+        "pointwise",
+        lambda writer, _, a, b: getattr(writer, name)(a, b),
+        takes_numbers=True,
+    )
+
+
+def _unary(
+    name: str,
+    summary: str,
+    meaning: Callable[..., np.ndarray],
+    formula: Callable[..., Any] | None = None,
+    attributes: tuple[Attribute, ...] = (),
+    rule: Callable[[Call], TensorType] = lambda call: call.result(call.operands[0].shape),
+) -> Op:
+    """`meaning(x, **settings)` and `formula(writer, x, **settings)`; by default, the instruction `name`."""
+    write = formula or (lambda writer, x: writer.apply(name, x))
+    return Op(
+        name,
+        summary,
+        ("x",),
+        attributes,
+        rule,
+        lambda settings, _, x: meaning(x, **settings),
+        "pointwise",
+        lambda writer, settings, x: write(writer, x, **settings),
+    )
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _gelu(x: np.ndarray, approximate: bool) -> np.ndarray:
+    if approximate:
+        return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return x * _erfc(-x / math.sqrt(2)) / 2
+
+
+def _write_clip(writer: Any, x: Any, min: float | None, max: float | None) -> Any:
+    x = x if min is None else writer.maximum(x, writer.number(min))
+    return x if max is None else writer.minimum(x, writer.number(max))
+
+
+def _write_hard_sigmoid(writer: Any, x: Any, alpha: float, beta: float) -> Any:
+    return _write_clip(writer, writer.add(writer.mul(x, writer.number(alpha)), writer.number(beta)), 0, 1)
+
+
+def _write_hard_swish(writer: Any, x: Any) -> Any:
+    x = writer.settle(x)
+    return writer.mul(x, _write_hard_sigmoid(writer, x, 1 / 6, 0.5))
+
+
+def _clip_rule(call: Call) -> TensorType:
+    low, high = call.settings["min"], call.settings["max"]
+    if low is None and high is None:
+        raise Refusal("needs min, max or both")
+    if low is not None and high is not None and low > high:
+        raise Refusal(f"min={low:g} is above max={high:g}", "min")
+    return call.result(call.operands[0].shape)
+
+
+def _check_vectors(call: Call, names: tuple[str, ...]) -> None:
+    x, axis = call.operands[0], call.settings["axis"]
+    for index, (name, vector) in enumerate(zip(names, call.operands[1:], strict=True), 1):
+        if vector.rank != 1:
+            raise Refusal(f"{name} must be a vector, not {vector}", index)
+        message = f"{name} has {{0}} elements but axis {axis} of x has {{1}}"
+        call.same(vector.shape[0], x.shape[axis], message, index)
+
+
+def _bias_rule(call: Call) -> TensorType:
+    x = call.operands[0]
+    if call.settings["axis"] is None:
+        if call.after in ("conv", "conv_transpose", "conv_input_grad"):
+            call.settings["axis"] = 1
+        elif call.after in ("matmul", "linear") or x.rank == 2:
+            call.settings["axis"] = -1
+        else:
+            message = f"needs an axis: x has rank {x.rank} and is not straight from a conv, matmul or linear"
+            raise Refusal(message, hint="axis=1 adds to channels, axis=-1 to the last axis")
+    call.axis(x.rank)
+    _check_vectors(call, ("b",))
+    return call.result(x.shape, exact=True)
+
+
+def _batch_norm_rule(call: Call) -> TensorType:
+    x = call.operands[0]
+    if x.rank < 2:
+        raise Refusal(f"x must be [N, C, …], not {x}", 0)
+    if call.settings["eps"] < 0:
+        raise Refusal(f"eps must not be negative, and is {call.settings['eps']:g}", "eps")
+    call.settings["axis"] = 1
+    _check_vectors(call, ("weight", "bias", "mean", "var"))
+    return call.result(x.shape)
+
+
+def _along(settings: Settings, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return vector.reshape(-1, *[1] * (x.ndim - 1 - settings["axis"]))
+
+
+def _batch_norm(settings: Settings, _: object, x: np.ndarray, *vectors: np.ndarray) -> np.ndarray:
+    weight, bias, mean, var = (_along(settings, x, vector) for vector in vectors)
+    return (x - mean) / np.sqrt(var + settings["eps"]) * weight + bias
+
+
+def _write_batch_norm(writer: Any, settings: Settings, x: Any, *vectors: Any) -> Any:
+    weight, bias, mean, var = vectors
+    gain = writer.div(weight, writer.sqrt(writer.add(var, writer.number(settings["eps"]))))
+    return writer.add(writer.mul(writer.sub(x, mean), gain), bias)
+
+
+def _requantize_rule(call: Call) -> TensorType:
+    given = call.settings
+    type = TensorType(
+        given["dtype"], call.operands[0].shape, given["scale"], given["zero_point"], given["axis"]
+    )
+    return checked_grid(call, type)
+
+
+def _rounding(name: str, summary: str, attributes: tuple[Attribute, ...], rule: Callable) -> Op:
+    """An op that changes no real number: the rounding is in its result's type."""
+    return Op(name, summary, ("x",), attributes, rule, lambda _, __, x: x, "rounds", lambda _, __, x: x)
+
+
+def _float_rule(call: Call) -> TensorType:
+    return TensorType(call.settings["dtype"], call.operands[0].shape)
+
+
+_GRID = (
+    Attribute("scale", "scale"),
+    Attribute("zero_point", "zero_point", 0),
+    Attribute("dtype", "scalable_dtype", "i8"),
+    Attribute("axis", "integer", None),
+)
+_FLOAT = (Attribute("dtype", "float_dtype", "f32"),)
+
+OPS = (
+    Op(
+        "bias",
+        "Adds the vector `b` along `axis`: after a conv its channels; after a matmul or at rank 2 the last.",
+        ("x", "b"),
+        (Attribute("axis", "integer", None),),
+        _bias_rule,
+        lambda settings, _, x, b: x + _along(settings, x, b),
+        "pointwise",
+        lambda writer, _, x, b: writer.add(x, b),
+        per_channel=True,
+    ),
+    Op(
+        "batch_norm",
+        "`(x - mean) / sqrt(var + eps) * weight + bias`, along the channels.",
+        ("x", "weight", "bias", "mean", "var"),
+        (Attribute("eps", "number", 1e-5),),
+        _batch_norm_rule,
+        _batch_norm,
+        "pointwise",
+        _write_batch_norm,
+        per_channel=True,
+    ),
+    _binary("add", "`a + b`, broadcast as in NumPy.", np.add, exact=True),
+    _binary("sub", "`a - b`, broadcast.", np.subtract, exact=True),
+    _binary("mul", "`a * b`, broadcast.", np.multiply, exact=True),
+    _binary("div", "`a / b` in real numbers, broadcast.", np.divide),
+    _binary("minimum", "The smaller of `a` and `b`, broadcast.", np.minimum),
+    _binary("maximum", "The larger of `a` and `b`, broadcast.", np.maximum),
+    _unary(
+        "relu",
+        "`max(x, 0)`, in the type of `x`.",
+        lambda x: np.maximum(x, 0),
+        lambda writer, x: writer.relu(x),
+        rule=lambda call: call.operands[0],
+    ),
+    _unary("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid),
+    _unary("tanh", "The hyperbolic tangent.", np.tanh),
+    _unary("silu", "`x * sigmoid(x)`.", lambda x: x * _sigmoid(x)),
+    _unary(
+        "hard_swish",
+        "`x * clip(x / 6 + 0.5, 0, 1)`.",
+        lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+        _write_hard_swish,
+    ),
+    _unary(
+        "hard_sigmoid",
+        "`clip(alpha * x + beta, 0, 1)`. The defaults are ONNX's; PyTorch's `alpha` is 1/6.",
+        lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+        _write_hard_sigmoid,
+        (Attribute("alpha", "number", 0.2), Attribute("beta", "number", 0.5)),
+    ),
+    _unary(
+        "clip",
+        "Holds `x` between `min` and `max`. One of the two may be left out.",
+        lambda x, min, max: np.clip(x, min, max),
+        _write_clip,
+        (Attribute("min", "number", None), Attribute("max", "number", None)),
+        _clip_rule,
+    ),
+    _unary(
+        "leaky_relu",
+        "`x`, or `slope * x` where `x` is negative.",
+        lambda x, slope: np.where(x < 0, slope * x, x),
+        lambda writer, x, slope: writer.apply("leaky_relu", x, writer.number(slope)),
+        (Attribute("slope", "number", 0.01),),
+    ),
+    _unary(
+        "gelu",
+        "`x * Φ(x)`, or with `approximate` its tanh form.",
+        _gelu,
+        lambda writer, x, approximate: writer.apply("gelu_tanh" if approximate else "gelu", x),
+        (Attribute("approximate", "boolean", False),),
+    ),
+    _rounding(
+        "requantize", "Rounds to a grid: `round(x / scale) + zero_point`, saturated.", _GRID, _requantize_rule
+    ),
+    _rounding("quantize", "Another name for `requantize`.", _GRID, _requantize_rule),
+    _rounding("dequantize", "The real value, in a float type.", _FLOAT, _float_rule),
+    _rounding("cast", "Another name for `dequantize`.", _FLOAT, _float_rule),
+)

@@ -1,0 +1,121 @@
+"""What the op table holds for each op, and what a type rule is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.sizes import Condition, Shape, Size, evaluate, show
+from opgraph.types import FLOATS, TensorType
+
+Settings: TypeAlias = Mapping[str, Any]
+REQUIRED: Any = ...
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """`kind` is a key of `attributes.KINDS`. A default of None leaves the choice to the type rule."""
+
+    name: str
+    kind: str
+    default: Any = REQUIRED
+
+
+@dataclass(frozen=True)
+class Op:
+    """One op.
+
+    `rule` gives the result's type, and may rewrite the call's settings into their full form.
+    `meaning(settings, shape, *operands)` gives the real-number result in float64; `shape` is the result's.
+    `fusion` says what part the op can play in a step:
+
+    - "head": starts a step, and pointwise ops after it may join.
+    - "pointwise": joins a step, through `formula(writer, settings, *operands)`.
+    - "rounds": as "pointwise", but nothing joins after it.
+    - "moves": only rearranges data, and is a step by itself.
+    """
+
+    name: str
+    summary: str
+    operands: tuple[str, ...]
+    attributes: tuple[Attribute, ...]
+    rule: Callable[[Call], TensorType]
+    meaning: Callable[..., np.ndarray]
+    fusion: Literal["head", "pointwise", "rounds", "moves"]
+    formula: Callable[..., Any] | None = None
+    variadic: bool = False  # takes one or more of its one operand
+    takes_numbers: bool = False  # an operand may be a number
+    per_channel: bool = False  # operands after the first are vectors along the setting `axis`
+
+
+class Refusal(Error):
+    """A type rule's refusal. `about` is the operand's index or the attribute's name to point at."""
+
+    def __init__(self, message: str, about: int | str | None = None, hint: str | None = None) -> None:
+        super().__init__(message, hint=hint)
+        self.about = about
+
+
+@dataclass
+class Call:
+    """One node, as its type rule sees it. A number is a scalar type here, and is listed in `numbers`."""
+
+    operands: Sequence[TensorType]
+    settings: dict[str, Any]
+    dims: Mapping[str, int]
+    params: Mapping[str, TensorType]
+    numbers: Mapping[int, float] = field(default_factory=dict)
+    after: str | None = None  # the op that made the first operand
+    conditions: list[Condition] = field(default_factory=list)
+
+    def same(
+        self, left: Size, right: Size, message: str, about: int | str | None = None, hint: str | None = None
+    ) -> None:
+        """Requires equal sizes. `message` takes them as {0} and {1}."""
+        if left != right:
+            self._require(Condition(left, "==", right, message), about, hint)
+
+    def at_least(
+        self, left: Size, right: Size, message: str, about: int | str | None = None, hint: str | None = None
+    ) -> None:
+        self._require(Condition(left, ">=", right, message), about, hint)
+
+    def _require(self, condition: Condition, about: int | str | None, hint: str | None) -> None:
+        if fault := condition.fault(self.dims):
+            raise Refusal(fault, about, hint)
+        if not isinstance(condition.left - condition.right, int):
+            self.conditions.append(condition)
+
+    def usual(self, size: Size) -> int:
+        """A size at the named sizes' defaults."""
+        return evaluate(size, self.dims)
+
+    def axis(self, rank: int, past_end: bool = False) -> int:
+        """The setting `axis`, counted from the front."""
+        axis = self.settings["axis"]
+        if not -rank <= axis < rank + past_end:
+            raise Refusal(f"axis={axis} is out of range for rank {rank}", "axis")
+        self.settings["axis"] = axis + rank if axis < 0 else axis
+        return self.settings["axis"]
+
+    def broadcast(self, a: Shape, b: Shape) -> Shape:
+        """The shape that NumPy's rule gives. A named size never broadcasts, even when it is 1."""
+        rank = max(len(a), len(b))
+        pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))
+        for left, right in pairs:
+            if left != 1 and right != 1:
+                self.same(left, right, f"{show(a)} and {show(b)} do not broadcast: {{0}} is not {{1}}", 1)
+        return tuple(y if x == 1 or (isinstance(y, int) and y != 1) else x for x, y in pairs)
+
+    def result(self, shape: Shape, exact: bool = False) -> TensorType:
+        """The type of arithmetic on the operands. `exact` is for sums and products, which keep integers."""
+        tensors = [t for i, t in enumerate(self.operands) if i not in self.numbers]
+        whole = all(float(n).is_integer() and abs(n) < 2**31 for n in self.numbers.values())
+        if exact and whole and tensors and all(t.is_plain_integer for t in tensors):
+            return TensorType("i32", shape)
+        dtypes = {t.dtype for t in tensors}
+        return TensorType(dtypes.pop() if len(dtypes) == 1 and dtypes <= set(FLOATS) else "f32", shape)

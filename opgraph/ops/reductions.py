@@ -1,0 +1,126 @@
+"""Pools and softmax."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.ops.record import Attribute, Call, Op, Refusal, Settings
+from opgraph.ops.scales import count
+from opgraph.ops.sliding import per_axis, read_slide, slid_sizes, spatial_rank, taps
+from opgraph.sizes import Shape, product
+from opgraph.types import TensorType
+
+
+def _pooled_shape(call: Call) -> Shape:
+    axes, x = spatial_rank(call), call.operands[0]
+    window = per_axis(call, "window", axes)
+    if call.settings["stride"] is None:
+        call.settings["stride"] = window
+    slide = read_slide(call, axes)
+    for axis, pads in enumerate(slide.pad if slide.pad != "same" else ()):
+        if max(pads) >= (reach := call.usual(slide.reach(axis, window[axis]))):
+            raise Refusal(f"pad={max(pads)} must be less than the window's span, {reach}", "pad")
+    return x.shape[:2] + slid_sizes(call, slide, x.shape[2:], window, call.settings["ceil"])
+
+
+def _max_pool_rule(call: Call) -> TensorType:
+    x, shape = call.operands[0], _pooled_shape(call)
+    if x.axis is not None and x.axis >= 2:
+        raise Refusal(
+            f"cannot keep a scale on axis {x.axis}, which it pools", 0, "requantize to one scale first"
+        )
+    return replace(x, shape=shape)
+
+
+def _mean_result(call: Call, shape: Shape) -> TensorType:
+    """Also sets `stored`: whether the values can be summed as they are stored."""
+    x = call.operands[0]
+    call.settings["stored"] = x.axis in (None, 0, 1) and count(call, "zero_point", x.zero_point) == 1
+    return call.result(shape)
+
+
+def _global_rule(call: Call) -> TensorType:
+    axes, x = spatial_rank(call), call.operands[0]
+    call.at_least(product(x.shape[2:]), 1, "x has no pixels to average")
+    return _mean_result(call, x.shape[:2] + (1,) * axes)
+
+
+def _softmax_rule(call: Call) -> TensorType:
+    x = call.operands[0]
+    call.axis(x.rank)
+    call.settings["stored"] = x.axis is None
+    return call.result(x.shape)
+
+
+def _max_pool(settings: Settings, shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
+    y = np.full(shape, -np.inf)
+    for _, at, pixels in taps(settings["slide"], x.shape[2:], settings["window"], shape[2:]):
+        y[at] = np.maximum(y[at], x[pixels])
+    return y
+
+
+def _avg_pool(settings: Settings, shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
+    slide, window = settings["slide"], settings["window"]
+    if settings["count_pad"]:
+        x = np.pad(x, ((0, 0), (0, 0), *slide.pads(x.shape[2:], window)))
+        slide = replace(slide, pad=((0, 0),) * len(window))
+    total, counted = np.zeros(shape), np.zeros(shape[2:])
+    for _, at, pixels in taps(slide, x.shape[2:], window, shape[2:]):
+        total[at] += x[pixels]
+        counted[at] += 1
+    return total / np.maximum(counted, 1)
+
+
+def _softmax(settings: Settings, _: object, x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(settings["axis"], keepdims=True, initial=-np.inf))
+    return powers / powers.sum(settings["axis"], keepdims=True)
+
+
+_POOL = (
+    Attribute("window", "counts"),
+    Attribute("stride", "counts", None),
+    Attribute("pad", "pad", 0),
+    Attribute("dilation", "counts", 1),
+    Attribute("ceil", "boolean", False),
+)
+
+OPS = (
+    Op(
+        "softmax",
+        "`exp(x)`, divided by its sum along `axis`.",
+        ("x",),
+        (Attribute("axis", "integer", -1),),
+        _softmax_rule,
+        _softmax,
+        "head",
+    ),
+    Op(
+        "max_pool",
+        "The largest value in each window, in the type of `x`. Ignores padding. `stride` defaults to `window`.",
+        ("x",),
+        _POOL,
+        _max_pool_rule,
+        _max_pool,
+        "head",
+    ),
+    Op(
+        "avg_pool",
+        "The mean of each window. Padding counts only with `count_pad`. `stride` defaults to `window`.",
+        ("x",),
+        (*_POOL, Attribute("count_pad", "boolean", False)),
+        lambda call: _mean_result(call, _pooled_shape(call)),
+        _avg_pool,
+        "head",
+    ),
+    Op(
+        "global_avg_pool",
+        "The mean over all spatial axes, which stay with size 1.",
+        ("x",),
+        (),
+        _global_rule,
+        lambda _, __, x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
+        "head",
+    ),
+)

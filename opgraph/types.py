@@ -1,0 +1,101 @@
+"""Tensor types, and the way between stored values and the real numbers that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from opgraph.sizes import Shape, show
+
+DTYPES: dict[str, np.dtype] = {
+    "i8": np.dtype(np.int8),
+    "u8": np.dtype(np.uint8),
+    "i32": np.dtype(np.int32),
+    "f8": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f32": np.dtype(np.float32),
+}
+INTEGERS = ("i8", "u8", "i32")
+FLOATS = ("f16", "bf16", "f32")
+SCALABLE = (*INTEGERS, "f8")
+LIMITS = {"i8": (-128, 127), "u8": (0, 255), "i32": (-(2**31), 2**31 - 1), "f8": (-448, 448)}
+
+# A number, one number for each index of an axis, or the name of a param that holds them.
+Scale: TypeAlias = float | tuple[float, ...] | str
+ZeroPoint: TypeAlias = int | tuple[int, ...] | str
+Arrays: TypeAlias = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """`dtype[shape](scale=, zero_point=, axis=, layout=)`. The shape is logical whatever the layout."""
+
+    dtype: str
+    shape: Shape
+    scale: Scale | None = None
+    zero_point: ZeroPoint = 0
+    axis: int | None = None
+    layout: str | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_plain_integer(self) -> bool:
+        return self.dtype in INTEGERS and self.scale is None
+
+    def __str__(self) -> str:
+        options = {
+            "scale": self.scale,
+            "zero_point": self.zero_point or None,
+            "axis": self.axis,
+            "layout": self.layout,
+        }
+        given = ", ".join(f"{key}={_brief(value)}" for key, value in options.items() if value is not None)
+        return f"{self.dtype}{show(self.shape)}" + (f"({given})" if given else "")
+
+
+def grid(type: TensorType, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """A checked type's scale and zero point in float64, shaped to broadcast against the tensor."""
+
+    def spread(value: Scale | ZeroPoint) -> np.ndarray:
+        numbers = np.asarray(arrays[value] if isinstance(value, str) else value, np.float64)
+        if numbers.size == 1 or type.axis is None:
+            return numbers.reshape(())
+        return numbers.reshape(-1, *[1] * (type.rank - 1 - type.axis))
+
+    return spread(1.0 if type.scale is None else type.scale), spread(type.zero_point)
+
+
+def to_real(stored: np.ndarray, type: TensorType, arrays: Arrays) -> np.ndarray:
+    """The real numbers, in float64, that `stored` stands for."""
+    scale, zero_point = grid(type, arrays)
+    return np.asarray((stored.astype(np.float64) - zero_point) * scale)
+
+
+def to_stored(real: np.ndarray, type: TensorType, arrays: Arrays) -> np.ndarray:
+    """The nearest values of `type` to `real`."""
+    scale, zero_point = grid(type, arrays)
+    steps = real / scale
+    return saturate(np.rint(steps) + zero_point if type.dtype in INTEGERS else steps, type.dtype)
+
+
+def saturate(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounds half to even into `dtype`. The types that take a scale saturate, and store NaN as 0."""
+    if dtype in LIMITS:
+        wide = np.asarray(values, np.float64)
+        values = np.clip(np.where(np.isnan(wide), 0.0, wide), *LIMITS[dtype])
+    with np.errstate(over="ignore"):
+        return np.asarray(np.rint(values) if dtype in INTEGERS else values).astype(DTYPES[dtype])
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_brief, value[:4]))}{', …' * (len(value) > 4)}]"
+    return str(np.float32(value)) if isinstance(value, float) else str(value)
