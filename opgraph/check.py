@@ -23,11 +23,11 @@ MAX_RANK = 8
 def check(graph: Graph, earlier: Iterable[Diagnostic] = (), broken: Iterable[str] = ()) -> Graph:
     """`graph` with its types, settings and conditions filled in.
 
-    A reader passes the faults that it found as `earlier`, to be reported with the rest, and the values that it
-    could not make as `broken`. A value with a fault causes no further faults in those that read it.
+    A reader passes the faults that it found as `earlier`, to be reported with the rest, and the values that
+    it could not make as `broken`. A value with a fault causes no further faults in those that read it.
     """
     checker = _Checker(graph, list(earlier), set(broken))
-    for declared in (*graph.params, *graph.inputs):
+    for declared in graph.params + graph.inputs:
         checker.declare(declared)
     for node in graph.nodes:
         checker.infer(node)

@@ -89,9 +89,8 @@ class Graph:
 
     def readers(self) -> dict[str, list[Node | Output]]:
         """For each value, the nodes and outputs that read it, each once."""
-        found: dict[str, list[Node | Output]] = {
-            v.name: [] for v in (*self.inputs, *self.params, *self.nodes)
-        }
+        values = self.inputs + self.params + self.nodes
+        found: dict[str, list[Node | Output]] = {value.name: [] for value in values}
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):
                 found[name].append(node)

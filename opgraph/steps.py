@@ -55,8 +55,8 @@ class Product:
     """A conv or matmul of the sources (x, w): `s = Σ (x - x_offset) * (w - w_offset)`.
 
     The sources are both 8-bit integers, of either sign, and summed exactly in i32; or they have one float
-    dtype, or f8, and are summed in f32, with no offsets. Where a conv's window leaves the image, x is `x_fill`.
-    For the other forms `x_fill` equals `x_offset`, so missing terms add nothing.
+    dtype, or f8, and are summed in f32, with no offsets. Where a conv's window leaves the image, x is
+    `x_fill`. For the other forms `x_fill` equals `x_offset`, so missing terms add nothing.
 
     form                x            w                     s
     conv                [N, C, …]    [K, C/groups, …]      [N, K, …]

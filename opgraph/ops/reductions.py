@@ -98,7 +98,7 @@ OPS = (
     ),
     Op(
         "max_pool",
-        "The largest value in each window, in the type of `x`. Ignores padding. `stride` defaults to `window`.",
+        "The largest value of each window, in the type of `x`, padding aside. `stride` defaults to `window`.",
         ("x",),
         _POOL,
         _max_pool_rule,
