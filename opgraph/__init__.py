@@ -1,0 +1,38 @@
+"""Fused, quantized inference graphs: the language and its compiler. `runtime` runs the plans."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opgraph.errors import Error
+
+if TYPE_CHECKING:
+    from opgraph.compiler import compile
+    from opgraph.ir import Graph
+    from opgraph.plan import Plan
+    from opgraph.planfile import load
+    from opgraph.syntax import parse, read
+
+__all__ = ["Error", "Graph", "Plan", "compile", "load", "parse", "read"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "Graph": "ir",
+    "Plan": "plan",
+    "compile": "compiler",
+    "load": "planfile",
+    "parse": "syntax",
+    "read": "syntax",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opgraph' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opgraph.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

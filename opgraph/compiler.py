@@ -1,0 +1,71 @@
+"""From a graph and its weights to a Plan."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from opgraph import planfile, syntax
+from opgraph.check import check
+from opgraph.errors import Error, did_you_mean
+from opgraph.ir import Graph
+from opgraph.lowering import lower
+from opgraph.passes import optimize
+from opgraph.plan import Plan
+from opgraph.sizes import concrete
+from opgraph.weights import bind
+
+
+def compile(
+    source: str | os.PathLike[str] | dict[str, Any] | Graph,
+    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Plan:
+    """Compiles a graph file, a JSON document or a Graph. Needs no GPU.
+
+    `weights` is a `.safetensors` or `.npz` file or a dict of arrays; by default, the file that the graph
+    names. `dims` replaces the defaults of named sizes, which are the sizes that an engine builds ahead.
+    """
+    if isinstance(source, Graph):
+        graph = source
+    elif isinstance(source, dict):
+        graph = syntax.from_json(source)
+    elif not isinstance(source, str | os.PathLike):
+        raise Error(f"compile takes a path, a dict or a Graph, not {type(source).__name__}")
+    elif Path(source).suffix.lower() == ".ogp":
+        return _reopen(source, weights, dims)
+    elif isinstance(source, str) and "\n" in source:
+        raise Error("compile takes a path, not a graph's text", hint="pass opgraph.parse(text)")
+    else:
+        graph = syntax.read(source)
+    return lower(optimize(bind(with_dims(graph, dims), weights)))
+
+
+def with_dims(graph: Graph, dims: Mapping[str, int] | None) -> Graph:
+    """`graph`, checked, with other defaults for its named sizes."""
+    if not dims and graph.types:
+        return graph
+    return check(replace(graph, dims=_merged(graph.dims, dims or {})))
+
+
+def _reopen(path: str | os.PathLike[str], weights: object, dims: Mapping[str, int] | None) -> Plan:
+    if weights is not None:
+        raise Error(f"{path} holds its own weights", hint="compile the graph again to use other weights")
+    plan = planfile.load(path)
+    merged = _merged(plan.dims, dims or {})
+    plan.read_dims({port.name: concrete(plan.port_shape(port), merged) for port in plan.inputs})
+    return replace(plan, dims=merged, graph=with_dims(plan.graph, dims))
+
+
+def _merged(defaults: Mapping[str, int], dims: Mapping[str, int]) -> dict[str, int]:
+    for name, value in dims.items():
+        if name not in defaults:
+            hint = did_you_mean(str(name), defaults) or f"it has {', '.join(defaults) or 'none'}"
+            raise Error(f"the graph has no named size {name}", hint=hint)
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+            raise Error(f"the size {name} must be a whole number, 0 or more, not {value!r}")
+    return {**defaults, **{name: int(value) for name, value in dims.items()}}

@@ -1,0 +1,127 @@
+"""From an optimized Graph to a Plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opgraph.ir import Graph, Node, fresh_name
+from opgraph.lowering.formula import IntegerWriter, RealWriter, Whole
+from opgraph.lowering.fusion import Group, fuse
+from opgraph.lowering.heads import lower_head
+from opgraph.ops import OPS
+from opgraph.plan import Plan, Port, Tensor
+from opgraph.steps import Move, Product, Reshape, Step
+from opgraph.types import INTEGERS, grid, to_real
+
+
+def lower(graph: Graph) -> Plan:
+    lowering = _Lowering(graph)
+    with np.errstate(all="ignore"):
+        steps = [lowering.step(group) for group in fuse(graph)]
+    unclaimed = {step.result for step in steps}
+    outputs = []
+    for output in graph.outputs:
+        tensor = output.value
+        if tensor not in unclaimed:  # an input, a param, or another output's tensor
+            tensor = lowering.declare(f"{output.name}.copy", lowering.tensors[output.value])
+            steps.append(Step(tensor, Reshape(), (output.value,), cut="it is an output"))
+        unclaimed.discard(tensor)
+        outputs.append(Port(output.name, tensor, bool(output.type and output.type.layout)))
+    inputs = tuple(Port(value.name, value.name, bool(value.type.layout)) for value in graph.inputs)
+    stored = {port.tensor for port in inputs} | lowering.constants.keys() | {step.result for step in steps}
+    return Plan(
+        name=graph.name,
+        dims=dict(graph.dims),
+        inputs=inputs,
+        outputs=tuple(outputs),
+        tensors={name: tensor for name, tensor in lowering.tensors.items() if name in stored},
+        constants=lowering.constants,
+        steps=tuple(steps),
+        conditions=graph.conditions,
+        graph=graph,
+    )
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.constants = graph.arrays()
+        self.tensors = {name: Tensor(type.dtype, type.shape) for name, type in graph.types.items()}
+
+    def declare(self, wish: str, tensor: Tensor) -> str:
+        name = fresh_name(wish, self.tensors)
+        self.tensors[name] = tensor
+        return name
+
+    def step(self, group: Group) -> Step:
+        graph, last = self.graph, group.nodes[-1]
+        result, rounds = graph.types[last.name], OPS[last.op].fusion == "rounds"
+        integer = result.dtype in INTEGERS and not rounds
+        names = tuple(node.name for node in group.nodes)
+
+        def keep(array: np.ndarray, role: str) -> str:
+            name = self.declare(f"{last.name}.{role}", Tensor("i32" if integer else "f32", array.shape))
+            self.constants[name] = array
+            return name
+
+        writer = IntegerWriter(keep) if integer else RealWriter(keep)
+        values: dict[str, Any] = {}
+        head, sources, fold = None, group.head.reads if group.head else (), False
+        if group.head:
+            head, scale, zero_point = lower_head(graph, group.head, self.constants, integer)
+            if isinstance(head, Move):
+                return Step(last.name, head, sources, nodes=names, cut=group.cut)
+            fold = isinstance(head, Product)
+            values[group.head.name] = _stored(writer, "s", scale, zero_point, fold)
+        for node in group.nodes:
+            if (formula := OPS[node.op].formula) is not None:
+                operands = [self._operand(writer, node, i, values, fold) for i in range(len(node.operands))]
+                values[node.name] = formula(writer, graph.settings[node.name], *operands)
+
+        value = values[last.name]
+        if isinstance(writer, IntegerWriter):
+            final = writer.argument(value.value)
+        elif (
+            rounds
+            and result.scale is not None
+            and not head
+            and len(value.terms) == 1
+            and not value.constant.any()
+        ):
+            final = writer.divide_to_grid(value, result.dtype, *grid(result, self.constants))
+        else:
+            final = writer.to_grid(value, result.dtype, *grid(result, self.constants))
+        writer.end_with(final, has_head=head is not None)
+        instructions = tuple(writer.instructions)
+        return Step(last.name, head, sources, tuple(writer.operands), instructions, integer, names, group.cut)
+
+    def _operand(
+        self, writer: IntegerWriter | RealWriter, node: Node, index: int, values: dict[str, Any], fold: bool
+    ) -> Any:
+        """An operand's value for the formula: one made in this step, a constant, or a tensor to load."""
+        name = node.operands[index]
+        if not isinstance(name, str):
+            return writer.number(name)
+        if name in values:
+            return values[name]
+        type, trailing = self.graph.types[name], 0
+        if index and OPS[node.op].per_channel:
+            trailing = self.graph.types[node.name].rank - 1 - self.graph.settings[node.name]["axis"]
+
+        def aligned(array: np.ndarray) -> np.ndarray:
+            return array.reshape(array.shape + (1,) * trailing)
+
+        if name in self.constants:
+            return writer.number(aligned(to_real(self.constants[name], type, self.constants)))
+        scale, zero_point = map(aligned, grid(type, self.constants))
+        return _stored(writer, writer.operand(name, trailing), scale, zero_point, fold)
+
+
+def _stored(
+    writer: IntegerWriter | RealWriter, argument: str, scale: np.ndarray, zero_point: np.ndarray, fold: bool
+) -> Any:
+    if isinstance(writer, IntegerWriter):
+        return Whole(argument, zero_point)
+    return writer.stored(argument, scale, zero_point, fold)

@@ -1,0 +1,68 @@
+"""Folds a batch norm into the float weights and the bias of the conv before it.
+
+After any other op, a quantized conv included, a batch norm goes into its step's multiplier instead.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.ir import Graph, Node, Param, fresh_name
+from opgraph.passes.prune import prune
+from opgraph.types import FLOATS, TensorType, saturate, to_real
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    arrays, readers = graph.arrays(), graph.readers()
+    nodes = {node.name: node for node in graph.nodes}
+    params = {param.name: param for param in graph.params}
+    taken = set(graph.types)
+    grids = {name for t in graph.types.values() for name in (t.scale, t.zero_point) if isinstance(name, str)}
+
+    def maker(reader: Node, op: str) -> Node | None:
+        """The node that makes the first operand for `reader` alone, if it is an `op` on params."""
+        node = nodes.get(reader.reads[0])
+        alone = node and node.op == op and len(readers[node.name]) == 1
+        return node if node and alone and all(name in arrays for name in node.reads[1:]) else None
+
+    def real(name: str) -> np.ndarray:
+        return to_real(arrays[name], graph.types[name], arrays)
+
+    def put(name: str, data: np.ndarray, dtype: str) -> str:
+        """Stores `data` as the param `name`, or beside it if others read that."""
+        if len(readers[name]) > 1 or name in grids:
+            name = fresh_name(f"{name}.folded", taken)
+            taken.add(name)
+        params[name] = Param(name, TensorType(dtype, data.shape), data=data)
+        return name
+
+    for norm in graph.nodes:
+        if norm.op != "batch_norm" or not all(name in arrays for name in norm.reads[1:]):
+            continue
+        bias = maker(norm, "bias")
+        conv = maker(bias or norm, "conv")
+        if conv is None or (bias and graph.settings[bias.name]["axis"] != 1):
+            continue
+        x, w = conv.reads
+        if (dtype := graph.types[w].dtype) not in FLOATS:
+            continue
+        weight, shift, mean, var = map(real, norm.reads[1:])
+        with np.errstate(all="ignore"):
+            gain = weight / np.sqrt(var + graph.settings[norm.name]["eps"])
+            filters = saturate(real(w) * gain.reshape(-1, *[1] * (arrays[w].ndim - 1)), dtype)
+            result = graph.types[norm.name].dtype
+            offsets = saturate(((real(bias.reads[1]) if bias else 0) - mean) * gain + shift, result)
+        if not (np.isfinite(filters).all() and np.isfinite(offsets).all()):
+            continue
+        nodes[conv.name] = replace(conv, operands=(x, put(w, filters, dtype)))
+        nodes[norm.name] = Node(
+            norm.name, "bias", (conv.name, put(norm.reads[2], offsets, result)), {}, norm.place
+        )
+        if bias:
+            del nodes[bias.name]
+    if tuple(nodes.values()) == graph.nodes:
+        return graph
+    return prune(check(replace(graph, nodes=tuple(nodes.values()), params=tuple(params.values()))))

@@ -1,0 +1,59 @@
+"""Stores as i8 the u8 tensors that the caller never sees, and takes zero points off weights where they fit.
+
+The real numbers do not change. Fast kernels want signed operands, and weights with no zero point.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.ir import Graph, Node, Param
+from opgraph.ops import OPS
+from opgraph.types import Arrays, TensorType, ZeroPoint, grid
+
+
+def sign_bytes(graph: Graph) -> Graph:
+    arrays = graph.arrays()
+    # A type is pinned if an output has it, or a concat compares it with others.
+    pinned = {output.value for output in graph.outputs}
+    for node in reversed(graph.nodes):
+        keeps = graph.types[node.name].scale is not None and OPS[node.op].fusion != "rounds"
+        if node.op == "concat" or (keeps and node.name in pinned):
+            pinned.update(node.reads)
+    readers = graph.readers()
+
+    def signed_node(node: Node) -> Node:
+        type = graph.types[node.name]
+        if OPS[node.op].fusion != "rounds" or type.dtype != "u8" or node.name in pinned:
+            return node
+        return replace(
+            node, attributes={**node.attributes, "dtype": "i8", "zero_point": _less_128(type, arrays)}
+        )
+
+    def signed_param(param: Param) -> Param:
+        type = graph.types[param.name]
+        summed = all(isinstance(r, Node) and OPS[r.op].fusion == "head" for r in readers[param.name])
+        if type.scale is None or type.dtype not in ("i8", "u8") or param.name in pinned or not summed:
+            return param
+        if type.dtype == "i8" and type.zero_point == 0:
+            return param
+        data = arrays[param.name].astype(np.int16)
+        centred = data - grid(type, arrays)[1].astype(np.int16)
+        if centred.min(initial=0) >= -128 and centred.max(initial=0) <= 127:
+            data, type = centred, replace(type, zero_point=0)
+        elif type.dtype == "u8":
+            data, type = data - 128, replace(type, zero_point=_less_128(type, arrays))
+        return Param(param.name, replace(type, dtype="i8"), place=param.place, data=np.asarray(data, np.int8))
+
+    nodes, params = tuple(map(signed_node, graph.nodes)), tuple(map(signed_param, graph.params))
+    if (nodes, params) == (graph.nodes, graph.params):
+        return graph
+    return check(replace(graph, nodes=nodes, params=params))
+
+
+def _less_128(type: TensorType, arrays: Arrays) -> ZeroPoint:
+    zero_point = grid(type, arrays)[1].astype(int) - 128
+    return tuple(zero_point.ravel().tolist()) if zero_point.ndim else int(zero_point)
