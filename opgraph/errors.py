@@ -16,6 +16,7 @@ class Place:
     column: int = 0
     text: str = ""  # the whole source line
     pointer: str | None = None  # the JSON pointer, in a JSON file
+    within: tuple[str, ...] = ()  # in a block: a line for each call that led here, innermost first
 
     def __str__(self) -> str:
         where = f"{self.file}:{self.line}:{self.column}" if self.line else self.file
@@ -34,6 +35,8 @@ class Diagnostic:
         lines = [f"{self.place}: {self.message}" if self.place else self.message]
         if self.place and self.place.text.strip():
             lines += _excerpt(self.place)
+        if self.place:
+            lines += self.place.within
         if self.hint:
             lines.append(f"hint: {self.hint}")
         return "\n".join(printable(line) for line in lines)

@@ -1,0 +1,57 @@
+"""Cuts a file's tokens into statements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from lark import Token
+
+OPENERS, CLOSERS = ("(", "["), (")", "]")
+KEYWORDS = {
+    "opgraph": "_OPGRAPH",
+    "graph": "_GRAPH",
+    "block": "_BLOCK",
+    "input": "_INPUT",
+    "param": "_PARAM",
+    "output": "_OUTPUT",
+    "return": "RETURN",
+}
+
+
+def statements(tokens: Iterable[Token]) -> Iterator[list[Token]]:
+    """Each statement's tokens, without spaces and comments, and with its keywords marked."""
+    current: list[Token] = []
+    depth = 0
+    for token in tokens:
+        if token.type in ("SPACE", "COMMENT", "NEWLINE"):
+            continue
+        if current and _starts_statement(current, token, depth):
+            yield _marked(current)
+            current, depth = [], 0
+        current.append(token)
+        depth += (token in OPENERS) - (token in CLOSERS)
+    if current:
+        yield _marked(current)
+
+
+def _starts_statement(current: list[Token], token: Token, depth: int) -> bool:
+    last = current[-1]
+    if last in ("{", "}") or token == "}":
+        return True
+    if token.line == last.line or token in ("|>", "{") or (token == "weights" and current[0] == "graph"):
+        return False
+    # No name can follow a finished term, so a bracket that was left open spoils only its own statement.
+    if depth > 0:
+        finished = last.type in ("NAME", "STRING", "NUMBER", "STRAY") or last in CLOSERS
+        return finished and token.type in ("NAME", "STRING")
+    return True
+
+
+def _marked(tokens: list[Token]) -> list[Token]:
+    if tokens[0] in KEYWORDS and tokens[1:2] != ["="]:
+        tokens[0].type = KEYWORDS[tokens[0]]
+    if tokens[0].type == "_GRAPH":
+        for token, following in zip(tokens[2:], tokens[3:], strict=False):
+            if token == "weights" and following.type == "STRING":
+                token.type = "_WEIGHTS"
+    return tokens

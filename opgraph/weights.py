@@ -1,0 +1,161 @@
+"""Gives a graph's params their values: from the graph itself, a file or a dict."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opgraph.arrayfiles import array_names, read_arrays, write_arrays
+from opgraph.errors import Diagnostic, Error, Place, did_you_mean
+from opgraph.ir import Graph, Param
+from opgraph.ops.scales import scale_fault, zero_point_fault
+from opgraph.random_weights import random_weights
+from opgraph.sizes import concrete, show
+from opgraph.types import DTYPES, INTEGERS, Arrays
+
+__all__ = ["Weights", "bind", "gather", "missing", "random_weights", "read_arrays", "write_arrays"]
+
+Weights: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+def bind(graph: Graph, weights: Weights = None) -> Graph:
+    """`graph` with every param's data, at `graph.dims`. With no `weights`, the graph's default file is read.
+
+    A param that has data, or a value in the graph, keeps it.
+    """
+    offered = _offered(graph, weights)
+    arrays, faults = _converted(graph, offered)
+    if lacking := missing(graph, offered):
+        faults.append(_lacking(graph, weights, lacking))
+    if faults:
+        raise Error(faults)
+    return replace(graph, params=tuple(replace(param, data=arrays[param.name]) for param in graph.params))
+
+
+def gather(graph: Graph, weights: Weights = None) -> dict[str, np.ndarray]:
+    """The params that have a value, each in its declared type. One that is missing is no error."""
+    if weights is None and (default := _default_file(graph)) and not os.path.lexists(default):
+        weights = {}
+    arrays, faults = _converted(graph, _offered(graph, weights))
+    if faults:
+        raise Error(faults)
+    return arrays
+
+
+def missing(graph: Graph, arrays: Mapping[str, Any]) -> list[str]:
+    """The params that get a value neither from the graph nor from `arrays`."""
+    return [p.name for p in graph.params if p.data is None and p.value is None and p.name not in arrays]
+
+
+def _default_file(graph: Graph) -> Path | None:
+    if graph.weights is None:
+        return None
+    folder = Path(graph.folder or ".")
+    try:
+        inside = Path(os.path.realpath(folder / graph.weights)).is_relative_to(os.path.realpath(folder))
+    except ValueError:
+        raise Error(f'weights "{graph.weights}" is not a file name', graph.place) from None
+    if not inside or os.path.isabs(graph.weights):
+        message = f'weights "{graph.weights}" must be a relative path that stays in the graph\'s folder'
+        raise Error(message, graph.place, "a file elsewhere can be given with --weights or weights=")
+    return folder / graph.weights
+
+
+def _offered(graph: Graph, weights: Weights) -> Mapping[str, Any]:
+    if isinstance(weights, Mapping):
+        return weights
+    wanted = set(missing(graph, {}))
+    if weights is None:
+        default = _default_file(graph) if wanted else None
+        return read_arrays(default, wanted) if default else {}
+    if not isinstance(weights, str | os.PathLike):
+        raise Error(f"weights must be a path or a dict of arrays, not {type(weights).__name__}")
+    return read_arrays(weights, wanted)
+
+
+def _converted(graph: Graph, offered: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Diagnostic]]:
+    arrays, faults = {}, []
+    for param in graph.params:
+        try:
+            if param.data is not None:
+                arrays[param.name] = param.data
+            elif param.value is not None or param.name in offered:
+                arrays[param.name] = _array(graph, param, offered)
+        except Error as error:
+            (fault,) = error.diagnostics
+            faults.append(Diagnostic(f"{param.name}: {fault.message}", param.place, fault.hint))
+    return arrays, faults + list(_grid_faults(graph, arrays))
+
+
+def _array(graph: Graph, param: Param, offered: Mapping[str, Any]) -> np.ndarray:
+    """The param's own copy of its value, so that a later change to the caller's array changes no plan."""
+    type = graph.types[param.name]
+    shape, dtype = concrete(type.shape, graph.dims), DTYPES[type.dtype]
+    if param.value is not None:
+        given = np.array(param.value, dtype if type.dtype in INTEGERS else np.float64)
+        given = given.reshape(shape) if given.size == np.prod(shape) else given
+    else:
+        given = _as_numpy(offered[param.name], dtype)
+    if given.shape != shape:
+        hint = "it is transposed" if given.shape == shape[::-1] else None
+        raise Error(f"is declared as {show(shape)} but its weights are {show(given.shape)}", hint=hint)
+    is_float = given.dtype.kind == "f" or given.dtype.name.startswith(("bfloat", "float8"))
+    if given.dtype.newbyteorder("=") == dtype:
+        return np.array(given, dtype, order="C")
+    if type.dtype in INTEGERS or not is_float:
+        hint = "opgraph quantize makes integer weights from float ones" if is_float else None
+        raise Error(f"is declared as {type.dtype} but its weights are {given.dtype.name}", hint=hint)
+    wide = given if given.dtype.kind == "f" else given.astype(np.float32)
+    with np.errstate(all="ignore"):
+        array = wide.astype(dtype, order="C")
+        lost = wide[np.isfinite(wide) & ~np.isfinite(array)]
+    if lost.size:
+        raise Error(f"holds {lost[0]:g}, which is too large for {type.dtype}")
+    return array
+
+
+def _as_numpy(value: Any, dtype: np.dtype) -> np.ndarray:
+    """Python's numbers have no dtype of their own, so they take `dtype` where that loses nothing."""
+    try:
+        if hasattr(value, "detach"):  # PyTorch's, which gives NumPy neither bf16 nor f8
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"its weights are not an array: {error}") from None
+    if not hasattr(value, "dtype") and array.dtype.kind == "i":
+        cast = array.astype(dtype if dtype.kind in "iu" else np.float64)
+        return cast if (cast == array).all() else array
+    return array
+
+
+def _grid_faults(graph: Graph, arrays: Arrays) -> Iterator[Diagnostic]:
+    places = {param.name: param.place for param in graph.params}
+    types = graph.types.values()
+    for name in dict.fromkeys(t.scale for t in types if isinstance(t.scale, str)):
+        if name in arrays and (fault := scale_fault(arrays[name])):
+            yield Diagnostic(f"{name}: {fault}", places[name])
+    for name, dtype in dict.fromkeys((t.zero_point, t.dtype) for t in types if isinstance(t.zero_point, str)):
+        if name in arrays and (fault := zero_point_fault(arrays[name], dtype)):
+            yield Diagnostic(f"{name}: {fault}", places[name])
+
+
+def _lacking(graph: Graph, weights: Weights, names: list[str]) -> Diagnostic:
+    listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+    source = _default_file(graph) if weights is None else weights
+    if source is None:
+        hint = "give a .safetensors or .npz file with --weights or weights="
+        return Diagnostic(f"no weights are given for {listed}", graph.place and Place(graph.place.file), hint)
+    if isinstance(source, Mapping):
+        place, keys = None, [key for key in source if isinstance(key, str)]
+    else:
+        place, keys = Place(os.fspath(source)), array_names(source)
+    spare = sorted(set(keys) - {param.name for param in graph.params})
+    near = [key for key in spare if key.endswith(f".{names[0]}")] or spare
+    hint = did_you_mean(names[0], near)
+    return Diagnostic(f"the weights lack {listed}", place, hint and f"for {names[0]}, {hint}")
