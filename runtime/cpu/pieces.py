@@ -20,7 +20,7 @@ ROOMY = 1 << 20  # elements in a piece that is worth a call to BLAS
 
 
 def boxes(shape: Sequence[int], most: int) -> Iterator[Box]:
-    """Covers `shape` with boxes of like size, each of at most `most` elements (or one), in row-major order."""
+    """Covers `shape` with boxes of like size, of at most `most` elements (or one), in row-major order."""
     cuts = []
     for size in reversed(shape):
         parts = -(-size // max(most, 1))
@@ -39,9 +39,8 @@ def extent(box: Box) -> Sizes:
 
 def part_of(array: np.ndarray, box: Box) -> np.ndarray:
     """A view of `box` on the leading axes, but for those of size 1, which broadcast."""
-    return array[
-        (*(part if size > 1 else slice(None) for part, size in zip(box, array.shape, strict=False)), ...)
-    ]
+    parts = (part if size > 1 else slice(None) for part, size in zip(box, array.shape, strict=False))
+    return array[tuple(parts)] if box else array
 
 
 def with_rank(array: np.ndarray, rank: int) -> np.ndarray:

@@ -129,7 +129,7 @@ def _weight_grad(head: Product, dy: np.ndarray, x: np.ndarray, _: None, sizes: S
             left = _by_group(centred(gradient[box][at], head.x_offset), head.groups)
             right = _by_group(centred(image[box[0]][read], head.w_offset), head.groups)
             part = pack(right, reach).times(left.mT)
-            sums[:, *tap] += part.reshape(len(sums), -1).astype(sums.dtype, copy=False)
+            np.moveaxis(sums, 0, -2)[tap] += part.reshape(len(sums), -1).astype(sums.dtype, copy=False)
     yield whole(sizes), sums
 
 

@@ -70,7 +70,7 @@ class _Kernel:
         elif result.size:
             for box, s in self._head(sources, result.shape):
                 parts = {name: part_of(array, box) for name, array in operands.items()}
-                self._formula.write({"s": s, **parts}, result[*box, ...])
+                self._formula.write({"s": s, **parts}, part_of(result, box))
         return result.transpose([order.index(axis) for axis in range(len(shape))])
 
 

@@ -24,7 +24,7 @@ class Axis:
     after: int
 
     def meetings(self, positions: slice, pixels: slice) -> Iterator[tuple[int, slice, slice]]:
-        """Each tap by which some of `positions` read some of `pixels`, and which, counted from their starts."""
+        """Each tap by which some `positions` read some `pixels`, and which, counted from their starts."""
         count = positions.stop - positions.start
         for tap in range(self.taps):
             shift = positions.start * self.stride + tap * self.dilation - self.before - pixels.start

@@ -1,0 +1,254 @@
+"""Seeded problems with float or f8 sums, or transcendental functions, which are held to a tolerance.
+
+`inexact(seed)` gives a `builder.Problem` that PyTorch judges. To see one: `python tests/float_problems.py SEED`.
+"""
+
+import math
+import sys
+
+import numpy as np
+import problems
+from builder import Builder, Grid
+from problems import aligned, batch, grouping, pixels, requantized, sliding, width
+
+SEEDS = range(200 if problems.FULL else 60)
+
+
+def inexact(seed):
+    import torch_oracle
+
+    builder, family = Builder(seed, seed // len(FAMILIES), torch_oracle.MEANINGS), family_of(seed)
+    family(builder, builder.in_turn("f32", "f16", "bf16"))
+    return builder.problem(family.__name__)
+
+
+def family_of(seed):
+    return FAMILIES[seed % len(FAMILIES)]
+
+
+def normal(b, kind, shape, dtype, size=1.0, nhwc=False, axis=None):
+    """Values of about `size`. An f8 tensor gets a scale, one for each index of `axis`."""
+    grid = Grid(dtype)
+    if dtype == "f8":
+        count = shape[axis] if axis is not None and b.chance(0.5) else None
+        grid = b.grid("f8", len(shape), size * b.rng.uniform(0.01, 0.1, count), 0, axis)
+    return b.tensor(kind, shape, grid, grid.stored(b.rng.normal(0, size, shape)), nhwc)
+
+
+def image(b, shape, dtype):
+    return normal(b, "input", shape, dtype, nhwc=len(shape) == 4 and b.chance(0.4))
+
+
+def weights(b, shape, dtype, terms, axis=0):
+    return normal(b, b.pick("param", "param", "input"), shape, dtype, 1 / math.sqrt(terms), axis=axis)
+
+
+def transcendental(b, y):
+    op = b.pick("sigmoid", "tanh", "silu", "gelu", "gelu")
+    return b.op(op, y, **({"approximate": b.chance(0.5)} if op == "gelu" else {}))
+
+
+def to_f8(b, y):
+    return b.round_to(y, b.grid("f8", y.real.ndim, np.abs(y.real).max() / b.pick(448, 600, 100) or 1))
+
+
+def finish(b, y, shape, dtype, axis=1):
+    """Bias, residual and activation, each at times."""
+    wide = "f32" if dtype == "f8" else dtype
+    if axis is not None and b.chance(0.7):
+        y = b.op("bias", y, normal(b, "param", [y.shape[axis]], wide), axis=axis)
+    if b.chance(0.4):
+        y = b.op("add", y, normal(b, "input", shape, dtype))
+    y = transcendental(b, y) if b.chance(0.3) else problems.activated(b, y)
+    if dtype == "f8" and b.chance(0.8):
+        y = to_f8(b, y) if b.chance(0.6) else b.round_to(y, Grid(b.pick("f16", "bf16")))
+    b.output(y, shape if len(shape) == 4 and b.chance(0.3) else None)
+
+
+def _conv(b, dtype, axes, groups, channels, size, plain=False):
+    count, sizes = batch(b), pixels(b, axes)
+    window, settings = sliding(b, sizes, plain)
+    x = image(b, [count, groups * channels, *sizes], dtype)
+    w = weights(b, [groups * size, channels, *window], dtype, channels * math.prod(window))
+    y = b.op("conv", x, w, groups=groups, **settings)
+    finish(b, y, [count, *y.shape[1:]], dtype)
+
+
+def conv_plain(b, dtype):
+    _conv(b, dtype, 2, 1, aligned(b), aligned(b), plain=True)
+
+
+def conv(b, dtype):
+    _conv(b, dtype, 2, 1, width(b), width(b))
+
+
+def conv_1d_3d(b, dtype):
+    _conv(b, dtype, b.pick(1, 3), *grouping(b))
+
+
+def conv_grouped(b, dtype):
+    _conv(b, dtype, 2, b.pick(2, 3, 4), b.pick(2, 3, 16), b.pick(1, 5, 16))
+
+
+def depthwise(b, dtype):
+    _conv(b, dtype, b.pick(1, 2, 2, 2, 3), width(b), 1, b.pick(1, 1, 2), plain=b.chance(0.5))
+
+
+def conv_f8(b, _):
+    _conv(b, "f8", 2, *b.pick(grouping(b), (1, aligned(b), aligned(b))), plain=b.chance(0.6))
+
+
+def transposed(b, dtype):
+    (groups, channels, size), count = grouping(b), batch(b)
+    sizes = [(each + 1) // 2 for each in pixels(b, b.pick(1, 2, 2, 3))]
+    window, settings = problems.transposed_sliding(b, sizes)
+    x, w = image(b, [count, groups * channels, *sizes], dtype), [groups * channels, size, *window]
+    y = b.op("conv_transpose", x, weights(b, w, dtype, channels), groups=groups, **settings)
+    finish(b, y, [count, *y.shape[1:]], dtype)
+
+
+def input_grad(b, dtype):
+    x, w, y, settings = problems.gradient_shapes(b)
+    dx = b.op("conv_input_grad", image(b, y, dtype), weights(b, w, dtype, w[0]), shape=x, **settings)
+    b.output(dx) if b.chance(0.6) else finish(b, dx, x, dtype)
+
+
+def weight_grad(b, dtype):
+    x, w, y, settings = problems.gradient_shapes(b)
+    dw = b.op("conv_weight_grad", image(b, y, dtype), image(b, x, dtype), shape=w, **settings)
+    b.output(dw if b.chance(0.7) else b.op("mul", dw, 0.125))
+
+
+def matmul(b, dtype):
+    left, right = problems.matmul_shapes(b)
+    y = b.op("matmul", normal(b, "input", left, dtype), weights(b, right, dtype, left[-1], None))
+    finish(b, y, y.shape, dtype, -1 if y.shape else None)
+
+
+def linear(b, dtype):
+    lead, terms, size = b.pick([], [batch(b)], [64], [2, 17], [2, 1, 3]), width(b), width(b)
+    y = b.op("linear", normal(b, "input", [*lead, terms], dtype), weights(b, [size, terms], dtype, terms))
+    finish(b, y, [*lead, size], dtype, -1)
+
+
+def matmul_f8(b, _):
+    b.in_turn(linear, matmul)(b, "f8")
+
+
+def mlp(b, _):
+    """A transformer's MLP in int8 or f8. The hidden value is an output, so that each step is judged alone."""
+    shape, inner = [batch(b), b.pick(1, 7, 32), aligned(b)], aligned(b)
+    f8 = b.in_turn(True, False)
+
+    def dense(x, size):
+        w = [size, x.shape[-1]]
+        w = normal(b, "param", w, "f8", w[1] ** -0.5, axis=0) if f8 else problems.filters(b, w, 0, plain=True)
+        return b.op("bias", b.op("linear", x, w), normal(b, "param", [size], "f32"), axis=-1)
+
+    x, rounded = (
+        (normal(b, "input", shape, "f8"), to_f8) if f8 else (problems.activation(b, shape), requantized)
+    )
+    hidden = rounded(b, b.op("gelu", dense(x, inner), approximate=b.chance(0.5)))
+    b.output(hidden)
+    b.output(rounded(b, b.op("add", dense(hidden, shape[-1]), x)))
+
+
+def softmax(b, dtype):
+    shape = b.pick([batch(b), 1000], [batch(b), width(b), *pixels(b, b.pick(0, 1, 2))], [5000])
+    axis, quantized = b.pick(-1, -1, b.between(0, len(shape) - 1)), b.chance(0.3)
+    x = problems.activation(b, shape) if quantized else normal(b, "input", shape, dtype, b.pick(1, 4, 30))
+    y = b.op("softmax", x, axis=axis)
+    b.output(b.round_to(y, b.grid("u8", len(shape), 1 / 256)) if quantized and b.chance(0.6) else y)
+
+
+def pool(b, dtype):
+    sizes = [size + 4 for size in pixels(b, b.pick(1, 2, 2, 3))]
+    x = image(b, [batch(b), width(b), *sizes], b.pick(dtype, dtype, dtype, "f8"))
+    window = [b.pick(2, 3) for _ in sizes]
+    settings = {"window": window, "stride": [b.pick(1, 2, 3) for _ in sizes], "pad": b.pick(0, 1)}
+    op, extra = b.in_turn(
+        ("max_pool", {"dilation": b.pick(1, 2), "ceil": b.chance(0.5), **settings}),
+        ("avg_pool", {"count_pad": b.chance(0.5), "ceil": b.chance(0.5), **settings}),
+        ("global_avg_pool", {}),
+        ("avg_pool", settings),
+    )
+    b.output(b.op(op, x, **extra))
+
+
+def _normalized(b, y, dtype):
+    size, grid = y.shape[1], Grid(dtype)
+    variance = b.tensor(
+        b.pick("param", "param", "input"), [size], grid, grid.stored(b.rng.uniform(0.3, 2, size))
+    )
+    return b.op("batch_norm", y, *(normal(b, "param", [size], dtype) for _ in range(3)), variance)
+
+
+def batch_norm(b, dtype):
+    shape = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2, 3))]
+    finish(b, _normalized(b, image(b, shape, dtype), dtype), shape, dtype, None)
+
+
+def block(b, dtype):
+    """A residual block, whose batch norms fold into its convs."""
+    size = b.pick(5, 16, 32)
+    y = x = image(b, [batch(b), size, *pixels(b, 2)], dtype)
+    for last in (False, True):
+        y = b.op("conv", y, normal(b, "param", [size, size, 3, 3], dtype, (9 * size) ** -0.5), pad=1)
+        y = b.op("bias", y, normal(b, "param", [size], dtype), axis=1) if b.chance(0.3) else y
+        y = _normalized(b, y, dtype)
+        y = b.op("relu", b.op("add", y, x) if last else y)
+        b.output(y)
+
+
+def pointwise(b, dtype):
+    shape = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2))]
+    y = normal(b, "input", shape, dtype, b.pick(1, 3, 12))
+    for _ in range(b.between(1, 3)):
+        y = transcendental(b, y)
+        other = normal(
+            b, "input", [size if b.chance(0.7) else 1 for size in shape], b.pick(dtype, dtype, "f32")
+        )
+        y = b.op(b.pick("add", "sub", "mul", "minimum", "maximum"), y, other) if b.chance(0.5) else y
+    other = b.in_turn("bf16", "f32", "f16")
+    b.output(b.op("cast", y, grid=Grid(other), dtype=other))
+
+
+def quantized_activation(b, _):
+    x = problems.activation(b, [batch(b), width(b), *pixels(b, 2)])
+    if b.chance(0.5):
+        x = b.op("conv", x, problems.filters(b, [width(b), x.shape[1], 3, 3], 0, plain=True), pad=1)
+    b.output(requantized(b, transcendental(b, x)))
+
+
+def mixed(b, dtype):
+    """Operands that cannot be summed as they are stored."""
+    shape, w = [batch(b), width(b), *pixels(b, 2)], [width(b)]
+    w += [shape[1], 3, 3]
+    kind = b.in_turn("scale on the summed axis", "weights only", "two floats", "weights only")
+    x = problems.activation(b, shape, 1) if kind == "scale on the summed axis" else image(b, shape, dtype)
+    if kind == "two floats":
+        w = weights(b, w, "bf16" if dtype == "f16" else "f16", 9 * shape[1])
+    else:
+        w = problems.filters(b, w, 0)
+    b.output(b.op("conv", x, w, pad=1))
+
+
+FAMILIES = (
+    *(conv_plain, conv, conv_1d_3d, conv_grouped, depthwise, conv_f8, transposed, input_grad, weight_grad),
+    *(
+        matmul,
+        linear,
+        matmul_f8,
+        mlp,
+        softmax,
+        pool,
+        batch_norm,
+        block,
+        pointwise,
+        quantized_activation,
+        mixed,
+    ),
+)
+
+if __name__ == "__main__":
+    print(inexact(int(sys.argv[1])).text)

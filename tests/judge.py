@@ -1,0 +1,143 @@
+"""Holds a problem's results to the promises and tolerances in docs/arithmetic.md."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+from builder import DTYPES, PRODUCTS, Value
+
+import opgraph
+from opgraph.plan import Port
+from runtime.cpu import Program
+
+TIE = 1e-3  # of a grid step
+SUM = 2.0**-18  # of the sum of the terms' magnitudes
+F8_SUM = 2.0**-10
+POINTWISE = 2.0**-21  # of each operand, and of the result
+TRANSCENDENTAL = 2.0**-20  # of the larger of 1 and the operand
+SOFTMAX = 2.0**-18  # of the result
+
+_LINEAR = ("max_pool", "avg_pool", "global_avg_pool", "flatten", "reshape", "transpose", "concat")
+
+
+def compiled(problem):
+    return opgraph.compile(opgraph.parse(problem.text), problem.weights)
+
+
+def logical_outputs(problem, outputs):
+    assert outputs.keys() == problem.outputs.keys()
+    return {name: np.moveaxis(a, -1, 1) if problem.outputs[name][1] else a for name, a in outputs.items()}
+
+
+def every_step(problem, plan):
+    """Each step's result on the CPU, by name, stored as the graph declares it."""
+    opened = replace(plan, outputs=tuple(Port(step.result, step.result) for step in plan.steps))
+    inputs = {
+        port.tensor: np.moveaxis(problem.inputs[port.name], -1, 1) if port.nhwc else problem.inputs[port.name]
+        for port in plan.inputs
+    }
+    results = Program(opened).run(inputs, {**plan.dims, **problem.sizes})
+    for value in problem.values:  # the compiler keeps inner u8 values as i8, less 128
+        if value.name in results and value.grid.dtype == "u8" and results[value.name].dtype == np.int8:
+            results[value.name] = results[value.name].view(np.uint8) ^ 128
+    return results
+
+
+def assert_same_bytes(got, expected, note=""):
+    """A NaN's sign and payload are not promised."""
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape), note
+    bits = f"u{got.itemsize}"
+    wrong = (got.view(bits) != expected.view(bits)) & ~((got != got) & (expected != expected))
+    assert not wrong.any(), _report(wrong, got, expected, note)
+
+
+def assert_right(problem, plan, results, exact):
+    """Follows the statements in float64, checking each value in `results` and going on from it as it is.
+
+    If `exact`, a quantized result may be the neighbour only within TIE of a tie. Otherwise, and for float
+    results, it may be the rounding of any number within the error that the tolerances add up to.
+    """
+    stored = {step.result for step in plan.steps}
+    reals, errors = {}, {}
+    for value in problem.values:
+        real, error = value.real, np.zeros(value.shape)
+        if value.op:
+            operands = [reals[o.name] if isinstance(o, Value) else np.float64(o) for o in value.operands]
+            doubts = [errors[o.name] if isinstance(o, Value) else 0.0 for o in value.operands]
+            real = np.asarray(problem.meanings[value.op](*operands, **value.settings))
+            if not exact or not value.grid.is_integer:
+                error = _error(problem, value, real, operands, doubts)
+        if value.name in results:
+            grid, got = value.grid, results[value.name]
+            note = f"{value.name} of\n{problem.text}"
+            assert (got.dtype, got.shape) == (DTYPES[grid.dtype], real.shape), note
+            wanted = grid.position(real)
+            slack = error / grid.scale + (TIE if grid.is_integer and grid.options else 0)
+            wrong = ~(
+                np.abs(got.astype(np.float64) - wanted) <= slack + _half_step(grid, np.abs(wanted) + slack)
+            )
+            assert not wrong.any(), _report(wrong, got, wanted, note)
+            real, error = grid.real(got), np.zeros(real.shape)
+        elif value.name in stored:
+            error = error + _half_step(value.grid, np.abs(value.grid.position(real))) * value.grid.scale
+        reals[value.name], errors[value.name] = real, error
+
+
+def _half_step(grid, magnitude):
+    """The most that rounding can move a stored value of this magnitude."""
+    if grid.is_integer:
+        return 0.5
+    info = ml_dtypes.finfo(DTYPES[grid.dtype])
+    return 2.0 ** (np.floor(np.log2(np.maximum(magnitude, float(info.smallest_normal)))) - info.nmant - 1)
+
+
+def _error(problem, value, real, operands, doubts):
+    """How far a value may be from `real`, before it is stored, when its operands are within `doubts`."""
+
+    def meaning(*arrays):
+        return problem.meanings[value.op](*arrays, **value.settings)
+
+    if value.op in PRODUCTS:
+        (x, w), (x_doubt, w_doubt) = map(np.abs, operands), doubts
+        grid = value.operands[0].grid
+        share = (F8_SUM if grid.dtype == "f8" else SUM) + _folding(problem, value)
+        magnitude = meaning(x, w)
+        error = meaning(x + x_doubt, w + w_doubt) - magnitude + share * magnitude
+        if grid.is_integer and grid.options:  # the zero point's share of the sum is taken off in f32
+            totals = w.sum(tuple(range(1, w.ndim))) if value.op == "conv" else meaning(np.ones_like(x), w)
+            error = error + POINTWISE * 128 * np.max(grid.scale) * totals.max(initial=0)
+        return error
+    if value.op in _LINEAR:
+        share = SUM if "avg" in value.op else POINTWISE
+        return meaning(*(doubt + share * np.abs(x) for x, doubt in zip(operands, doubts, strict=True)))
+    if value.op == "softmax":
+        doubt = doubts[0] + POINTWISE * np.abs(operands[0])
+        return real * (np.expm1(2 * doubt.max(value.settings["axis"], keepdims=True, initial=0)) + SOFTMAX)
+    share = POINTWISE + _folding(problem, value)
+    error = share * np.abs(real)
+    if value.op in ("sigmoid", "tanh", "silu", "gelu"):
+        error = error + TRANSCENDENTAL * np.maximum(np.abs(operands[0]), 1)
+    for index, (x, doubt) in enumerate(zip(operands, doubts, strict=True)):
+        if isinstance(operand := value.operands[index], Value):
+            doubt = doubt + POINTWISE * np.abs(operand.grid.zero * operand.grid.scale)
+        moved = (x + sign * (doubt + share * np.abs(x)) for sign in (-1, 1))
+        changes = (meaning(*operands[:index], other, *operands[index + 1 :]) - real for other in moved)
+        error = error + np.maximum(*map(np.abs, changes))
+    return error
+
+
+def _folding(problem, value):
+    """A batch norm is folded into a float conv's weights and bias, which rounds them to their dtype again."""
+    for norm in problem.values:
+        if norm.op == "batch_norm" and not norm.grid.options:
+            chain = [norm, norm.operands[0]]
+            chain += chain[-1].operands[:1] if chain[-1].op == "bias" else ()
+            if chain[-1].op == "conv" and any(link is value for link in chain):
+                dtype = chain[-1].operands[1].grid.dtype
+                return float(ml_dtypes.finfo(DTYPES[dtype]).eps) / 2 if dtype in ("f16", "bf16") else 0
+    return 0
+
+
+def _report(wrong, got, expected, note):
+    at = tuple(int(index) for index in np.argwhere(wrong)[0])
+    return f"{wrong.sum()} of {wrong.size} are wrong; at {at}, {got[at]} for {expected[at]}, in {note}"

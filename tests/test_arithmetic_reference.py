@@ -1,0 +1,54 @@
+"""The op table's own meanings, which `verify` and constant folding use, agree with the oracles."""
+
+import float_problems
+import numpy as np
+import problems
+import pytest
+from builder import Value
+
+import opgraph
+from opgraph.ops import OPS
+from opgraph.reference import real_result
+
+_NO_TORCH = "PyTorch is the reference for float graphs, and is not installed"
+
+
+def assert_meanings_agree(problem):
+    graph, reals = opgraph.parse(problem.text), {value.name: value.real for value in problem.values}
+    nodes = {node.name: node for node in graph.nodes}
+    for value in problem.values:
+        if value.op:
+            operands = [o.real if isinstance(o, Value) else o for o in value.operands]
+            expected = problem.meanings[value.op](*operands, **value.settings)
+            got = real_result(graph, nodes[value.name], reals, problem.sizes)
+            assert (got.shape, graph.types[value.name].dtype) == (value.shape, value.grid.dtype), problem.text
+            slack = 1e-11 * np.abs(expected).max(initial=1)
+            np.testing.assert_allclose(got, expected, rtol=0, atol=slack, err_msg=problem.text)
+
+
+@pytest.mark.parametrize("seed", problems.SEEDS)
+def test_against_the_oracle(seed):
+    assert_meanings_agree(problems.quantized(seed))
+
+
+@pytest.mark.parametrize("seed", float_problems.SEEDS)
+def test_against_pytorch(seed):
+    pytest.importorskip("torch", reason=_NO_TORCH)
+    assert_meanings_agree(float_problems.inexact(seed))
+
+
+def test_the_problems_cover_every_op():
+    pytest.importorskip("torch", reason=_NO_TORCH)
+    made = [*map(problems.quantized, problems.SEEDS), *map(float_problems.inexact, float_problems.SEEDS)]
+    assert {value.op for problem in made for value in problem.values} - {None} == OPS.keys()
+
+
+def test_the_problems_spread_over_their_grids():
+    """Results that saturate, or crowd on a few values, would hide faults."""
+    shares = []
+    for seed in problems.SEEDS:
+        for value in problems.quantized(seed).values:
+            if value.op in ("quantize", "requantize") and value.real.size > 1000:
+                shares.append(np.unique(value.grid.stored(value.real)).size / 256)
+    assert np.median(shares) > 0.7
+    assert np.quantile(shares, 0.05) > 0.3

@@ -1,0 +1,77 @@
+"""What each op means according to PyTorch, in float64, with autograd for the gradients."""
+
+import numpy as np
+import torch
+from oracle import MEANINGS as NUMPY_MEANINGS
+from oracle import pairs, transposed_shape
+from torch.nn import functional
+
+torch.set_num_threads(1)
+
+
+def _padded(x, pads, fill=0.0):
+    return functional.pad(x, [amount for pair in reversed(pads) for amount in pair], value=fill)
+
+
+def _conv(x, w, stride=1, pad=0, dilation=1, groups=1):
+    x = _padded(x, pairs(pad, x.shape[2:], w.shape[2:], stride, dilation))
+    return getattr(functional, f"conv{x.ndim - 2}d")(x, w, None, stride, 0, dilation, groups)
+
+
+def _conv_transpose(x, w, stride=1, pad=0, dilation=1, groups=1, output_pad=0):
+    """PyTorch trims both ends alike, so this takes the whole result and trims it."""
+    sizes = transposed_shape(x.shape, w.shape, stride, pad, dilation, groups, output_pad)[2:]
+    full = getattr(functional, f"conv_transpose{x.ndim - 2}d")(x, w, None, stride, 0, 0, groups, dilation)
+    pads = zip(pairs(pad, sizes, w.shape[2:], stride, dilation), sizes, full.shape[2:], strict=True)
+    return _padded(full, [(-before, before + size - has) for (before, _), size, has in pads])
+
+
+def _input_grad(dy, w, shape, **settings):
+    x = torch.zeros(shape, dtype=dy.dtype, requires_grad=True)
+    return torch.autograd.grad(_conv(x, w, **settings), x, dy)[0]
+
+
+def _weight_grad(dy, x, shape, **settings):
+    w = torch.zeros(shape, dtype=dy.dtype, requires_grad=True)
+    return torch.autograd.grad(_conv(x, w, **settings), w, dy)[0]
+
+
+def _max_pool(x, window, stride=None, pad=0, dilation=1, ceil=False):
+    return getattr(functional, f"max_pool{x.ndim - 2}d")(x, window, stride, pad, dilation, ceil)
+
+
+def _avg_pool(x, window, stride=None, pad=0, ceil=False, count_pad=False):
+    return getattr(functional, f"avg_pool{x.ndim - 2}d")(x, window, stride, pad, ceil, count_pad)
+
+
+def _on_arrays(function):
+    def meaning(*operands, **settings):
+        return function(*(torch.from_numpy(np.array(a, np.float64)) for a in operands), **settings).numpy()
+
+    return meaning
+
+
+_TORCH = {
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "conv_input_grad": _input_grad,
+    "conv_weight_grad": _weight_grad,
+    "matmul": torch.matmul,
+    "linear": functional.linear,
+    "batch_norm": lambda x, weight, bias, mean, var, eps=1e-5: functional.batch_norm(
+        x, mean, var, weight, bias, eps=eps
+    ),
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": functional.silu,
+    "hard_swish": functional.hardswish,
+    "clip": torch.clamp,
+    "leaky_relu": lambda x, slope=0.01: functional.leaky_relu(x, slope),
+    "gelu": lambda x, approximate=False: functional.gelu(x, approximate="tanh" if approximate else "none"),
+    "softmax": lambda x, axis=-1: torch.softmax(x, axis),
+    "max_pool": _max_pool,
+    "avg_pool": _avg_pool,
+    "global_avg_pool": lambda x: getattr(functional, f"adaptive_avg_pool{x.ndim - 2}d")(x, 1),
+}
+MEANINGS = NUMPY_MEANINGS | {name: _on_arrays(function) for name, function in _TORCH.items()}
