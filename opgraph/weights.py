@@ -140,7 +140,8 @@ def _grid_faults(graph: Graph, arrays: Arrays) -> Iterator[Diagnostic]:
     for name in dict.fromkeys(t.scale for t in types if isinstance(t.scale, str)):
         if name in arrays and (fault := scale_fault(arrays[name])):
             yield Diagnostic(f"{name}: {fault}", places[name])
-    for name, dtype in dict.fromkeys((t.zero_point, t.dtype) for t in types if isinstance(t.zero_point, str)):
+    zero_points = ((t.zero_point, t.dtype) for t in types if isinstance(t.zero_point, str))
+    for name, dtype in dict.fromkeys(zero_points):
         if name in arrays and (fault := zero_point_fault(arrays[name], dtype)):
             yield Diagnostic(f"{name}: {fault}", places[name])
 

@@ -119,7 +119,7 @@ class _Inliner:
         else:
             self._define(name, place)
             value = self._assign(written, scope, target)
-        type = statement.type and self._type(statement.type, scope, target)
+        type = self._type(statement.type, scope, target) if statement.type else None
         self.outputs.append(Output(name, value, type, place))
 
     def _define(self, name: str, place: Place) -> None:

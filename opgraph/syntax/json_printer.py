@@ -31,7 +31,7 @@ def to_json(graph: Graph) -> dict[str, Any]:
 def json_text(graph: Graph, schema: str | None = None) -> str:
     """`to_json` as text, with a line for each input, param and node. `schema` is the `$schema` to keep."""
     members = []
-    document = ({} if schema is None else {"$schema": schema}) | to_json(graph)
+    document: dict[str, Any] = ({} if schema is None else {"$schema": schema}) | to_json(graph)
     for key, value in document.items():
         if key in ("inputs", "params") and value:
             rows = [f"    {spelling.quoted(name)}: {_line(entry)}" for name, entry in value.items()]

@@ -145,7 +145,8 @@ def _factor(text: str, size: str, place: Place) -> Any:
 
 def _explain(error: ValidationError, document: Document) -> Iterator[Diagnostic]:
     """A schema error in the words of our other errors."""
-    path, schema, found = tuple(error.absolute_path), error.schema, error.instance
+    path, schema = tuple(error.absolute_path), error.schema
+    found: Any = error.instance
     assert isinstance(schema, dict)
     if error.validator == "additionalProperties":
         known = schema["properties"]

@@ -34,7 +34,7 @@ def to_text(graph: Graph) -> str:
     for nodes in _statements(graph):
         uses = [n for node in nodes for n in (*node.reads, *node.attributes.values()) if isinstance(n, str)]
         needed = max((order[name] + 1 for name in uses if name in order), default=0)
-        if needed > declared or lines[-1:] and lines[-1].startswith("input "):
+        if needed > declared or len(lines) == len(graph.inputs):
             lines += ["", *map(_param, graph.params[declared:needed])]
             declared = max(declared, needed)
         name = nodes[-1].name

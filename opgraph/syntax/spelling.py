@@ -23,7 +23,10 @@ TYPE_OPTIONS = {"scale": "scale", "zero_point": "zero_point", "axis": "integer",
 _WORDS = {
     **{word: word for word in (*DTYPES, "same", "nhwc", "true", "false")},
     **{dtype.name: name for name, dtype in DTYPES.items()},
-    **{"fp8": "f8", "float8": "f8", "fp16": "f16", "fp32": "f32"},
+    "fp8": "f8",
+    "float8": "f8",
+    "fp16": "f16",
+    "fp32": "f32",
 }
 
 

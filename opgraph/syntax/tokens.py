@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from lark import Token
 
@@ -51,7 +52,7 @@ def _marked(tokens: list[Token]) -> list[Token]:
     if tokens[0] in KEYWORDS and tokens[1:2] != ["="]:
         tokens[0].type = KEYWORDS[tokens[0]]
     if tokens[0].type == "_GRAPH":
-        for token, following in zip(tokens[2:], tokens[3:], strict=False):
+        for token, following in pairwise(tokens[2:]):
             if token == "weights" and following.type == "STRING":
                 token.type = "_WEIGHTS"
     return tokens

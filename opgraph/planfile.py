@@ -1,0 +1,174 @@
+"""The .ogp file. docs/files.md gives the format.
+
+frame (20 bytes) | header (JSON) | arrays and cache entries, each on a 64-byte boundary | SHA-256 of it all
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import struct
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.errors import Error, Place
+from opgraph.files import replacing
+from opgraph.plan import Plan
+from opgraph.planrecords import Contents, Extent, decode_object, encode
+from opgraph.sizes import concrete, names_in
+from opgraph.steps import INSTRUCTIONS, Concat, Product, Step
+from opgraph.types import DTYPES, Arrays
+
+VERSION = 1
+MAGIC = b"\x89OGP\r\n\x1a\n"  # as in PNG, a transfer in text mode cannot leave this whole
+
+_FRAME = struct.Struct("<8sIQ")  # magic, version, bytes in the header
+_ALIGNMENT = 64
+_CHECKSUM_BYTES = 32
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def save(plan: Plan, path: str | os.PathLike[str]) -> None:
+    """Writes `plan` atomically. Equal plans give equal bytes."""
+    digest = hashlib.sha256()
+    with replacing(path) as file:
+        for chunk in _chunks(plan):
+            digest.update(chunk)
+            file.write(chunk)
+        file.write(digest.digest())
+
+
+def load(path: str | os.PathLike[str]) -> Plan:
+    """The plan in an .ogp file. A file that was cut or altered is refused."""
+    place = Place(os.fspath(path))
+    data = _read(path, place)
+    _, version, length = _FRAME.unpack(data[: _FRAME.size].data)
+    if version > VERSION:
+        message = f"is a version {version} plan file, and this opgraph reads up to version {VERSION}"
+        raise Error(message, place, "upgrade opgraph, or compile the graph again")
+    try:
+        header = data[_FRAME.size : _FRAME.size + length].tobytes()
+        contents = json.loads(header, object_hook=decode_object)
+        if version < 1 or not isinstance(contents, Contents):
+            raise ValueError("it holds no plan")
+        return _plan(contents, data[_aligned(_FRAME.size + length) :])
+    except (Error, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        reason = f"nothing is called {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
+        raise Error(f"is not a valid plan file: {reason}", place, "compile the graph again") from None
+
+
+def _chunks(plan: Plan) -> Iterator[bytes | memoryview]:
+    blobs: list[bytes | memoryview] = []
+    end = 0
+
+    def lay_out(arrays: Arrays) -> dict[str, Extent]:
+        nonlocal end
+        extents = {}
+        for name, array in arrays.items():
+            extents[name] = Extent(_DTYPE_NAMES[array.dtype], array.shape, end)
+            blobs.extend([array.ravel().view(np.uint8).data, bytes(-array.nbytes % _ALIGNMENT)])
+            end += _aligned(array.nbytes)
+        return extents
+
+    contents = Contents(
+        plan.name,
+        dict(plan.dims),
+        plan.inputs,
+        plan.outputs,
+        dict(plan.tensors),
+        plan.steps,
+        plan.conditions,
+        plan.graph,
+        lay_out(plan.constants),
+        lay_out({key: np.frombuffer(entry, np.uint8) for key, entry in sorted(dict(plan.cache).items())}),
+    )
+    header = json.dumps(encode(contents), separators=(",", ":")).encode()
+    yield _FRAME.pack(MAGIC, VERSION, len(header)) + header + bytes(-(_FRAME.size + len(header)) % _ALIGNMENT)
+    yield from blobs
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT
+
+
+def _read(path: str | os.PathLike[str], place: Place) -> np.ndarray:
+    """The file's bytes, less their checksum, once it has matched. Every version has this much in common."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(len(MAGIC))
+            if start != MAGIC:
+                hint = "opgraph compile makes one from a graph"
+                raise Error("is not a plan file" if start else "is empty", place, hint)
+            file.seek(0)
+            data = np.fromfile(file, np.uint8)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", place) from None
+    body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:].tobytes()
+    if len(body) < _FRAME.size or hashlib.sha256(body.data).digest() != checksum:
+        message = "is damaged: its checksum does not match, so it was cut short or altered"
+        raise Error(message, place, "copy it again, or compile the graph again")
+    return body
+
+
+def _plan(contents: Contents, data: np.ndarray) -> Plan:
+    def cut(extent: Extent) -> np.ndarray:
+        dtype = DTYPES[extent.dtype]
+        end = extent.start + math.prod(extent.shape) * dtype.itemsize
+        return data[extent.start : end].view(dtype).reshape(extent.shape)
+
+    constants = {name: cut(extent) for name, extent in contents.constants.items()}
+    params = tuple(replace(param, data=constants[param.name]) for param in contents.graph.params)
+    plan = Plan(
+        contents.name,
+        contents.dims,
+        contents.inputs,
+        contents.outputs,
+        contents.tensors,
+        constants,
+        contents.steps,
+        contents.conditions,
+        check(replace(contents.graph, params=params)),
+        {key: cut(extent).tobytes() for key, extent in contents.cache.items()},
+    )
+    _check_references(plan)
+    return plan
+
+
+def _check_references(plan: Plan) -> None:
+    """Each name in the plan must lead somewhere, above all those that end up in a kernel's source."""
+    shapes = {name: concrete(tensor.shape, plan.dims) for name, tensor in plan.tensors.items()}
+    _require(names_in(*(size for c in plan.conditions for size in (c.left, c.right))), plan.dims)
+    for name, array in plan.constants.items():
+        if (array.shape, array.dtype) != (shapes[name], DTYPES[plan.tensors[name].dtype]):
+            raise ValueError(f"the constant {name} does not have its tensor's type")
+    ready = {name: shapes[name] for name in (*plan.constants, *(port.tensor for port in plan.inputs))}
+    for step in plan.steps:
+        _check_step(step, ready)
+        ready[step.result] = shapes[step.result]
+    _require((port.tensor for port in plan.outputs), ready)
+
+
+def _require(names: Iterable[str], known: Container[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise KeyError(name)
+
+
+def _check_step(step: Step, ready: Container[str]) -> None:
+    sources = 2 if isinstance(step.head, Product) else int(step.head is not None)
+    if len(step.sources) != sources and not (isinstance(step.head, Concat) and step.sources):
+        raise ValueError(f"the step {step.result} has {len(step.sources)} sources")
+    _require(step.reads, ready)
+    values = {f"a{index}" for index in range(len(step.operands))} | ({"s"} if step.head else set())
+    for index, instruction in enumerate(step.formula):
+        named = {argument for argument in instruction.args if isinstance(argument, str)}
+        if len(instruction.args) != INSTRUCTIONS[instruction.op] or not named <= values:
+            raise ValueError(f"the step {step.result} has a bad {instruction.op}")
+        values.add(f"v{index}")
+    if step.value not in values:
+        raise ValueError(f"the step {step.result} has no value")
