@@ -168,7 +168,7 @@ class RealWriter(Writer):
         return Real({str(self.compute(x)): np.ones(())}) if x.terms else x
 
     def compute(self, x: Real) -> str | float:
-        """Writes the instructions for `x`: the head's term first, with the constant, then one for each other."""
+        """Writes the instructions for `x`: the head's term with the constant, then one for each other."""
         value = self.argument(x.constant, "B")
         for index, term in enumerate(sorted(x.terms, key=lambda term: term != "s")):
             factor = self.argument(x.terms[term], "R" if index else "M")

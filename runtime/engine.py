@@ -1,0 +1,130 @@
+"""The Engine, and `execute`, which keeps engines for its callers."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import opgraph
+from opgraph.errors import Error
+from opgraph.plan import Plan
+from runtime.cache import Recent
+from runtime.device import resolve
+from runtime.options import BACKENDS, Options, Placement
+
+if TYPE_CHECKING:
+    from runtime.gpu.executor import GpuExecutor
+    from runtime.host import HostExecutor
+
+
+class Engine:
+    """A plan made ready for one device. It does not change, and is safe to call from many threads.
+
+    On a GPU it builds for `plan.dims` at once, and adds what it built to `plan.cache`. Other sizes are built
+    at the first call that has them. These options matter only on a GPU:
+
+    - `tune`: time the candidates for each step and keep the fastest, rather than take the first that works.
+    - `backends`: who may run convs and matmuls, of "cudnn" and "cuda".
+    - `allow_tf32`: let f32 products round their operands to TF32.
+    - `deterministic`: pass over cuDNN engines whose results vary from run to run.
+    - `max_plans`: how many cuDNN plans to time for each graph, or 0 for all.
+    - `max_workspace`: the most bytes of workspace that a cuDNN plan may need.
+    - `progress(done, total)`: called while building.
+    """
+
+    def __init__(
+        self,
+        plan: Plan | str | os.PathLike[str],
+        device: str = "auto",
+        *,
+        tune: bool = True,
+        backends: Iterable[str] | None = None,
+        allow_tf32: bool = False,
+        deterministic: bool = False,
+        max_plans: int = 10,
+        max_workspace: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        options = Options(tune, _names(backends), allow_tf32, deterministic, max_plans, max_workspace)
+        self.plan = plan if isinstance(plan, Plan) else opgraph.compile(plan)
+        self.device, _, index = resolve(device).partition(":")
+        self._executor: GpuExecutor | HostExecutor
+        if self.device == "cpu":
+            from runtime.host import HostExecutor
+
+            self._executor = HostExecutor(self.plan)
+        else:
+            from runtime.gpu.executor import GpuExecutor
+
+            self._executor = GpuExecutor(self.plan, options, int(index) if index else None, progress)
+        self.device_name = self._executor.device_name
+
+    def __call__(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, stream: Any = None
+    ) -> dict[str, Any]:
+        """The outputs by name: CuPy arrays for inputs on the GPU, with no wait, and otherwise NumPy's.
+
+        `out` gives arrays to fill for some or all outputs. `stream` defaults to CuPy's current stream.
+        """
+        return self._executor(inputs, out, stream)
+
+    def explain(self) -> list[Placement]:
+        """What runs each step at `plan.dims`, in order, and why the other candidates were passed over."""
+        return self._executor.explain()
+
+
+_engines: Recent[tuple, Engine] = Recent(8)
+_building = threading.Lock()
+
+
+def execute(
+    plan: Plan | str | os.PathLike[str],
+    inputs: Mapping[str, Any],
+    device: str = "auto",
+    *,
+    out: Mapping[str, Any] | None = None,
+    stream: Any = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Runs a plan, or a plan or graph file, with `Engine`'s options. The last eight engines are kept."""
+    if unknown := options.keys() - Options.__dataclass_fields__.keys():
+        raise Error(f"execute has no option {min(unknown)}", hint=f"it has {', '.join(Options.__annotations__)}")
+    options["backends"] = _names(options.get("backends"))
+    key = (_identity(plan), device, Options(**options))
+    if (engine := _engines.get(key)) is None:
+        with _building:
+            engine = _engines.get(key) or _engines.put(key, Engine(plan, device, **options))
+    return engine(inputs, out, stream)
+
+
+def _names(backends: Iterable[str] | None) -> tuple[str, ...]:
+    if backends is None:
+        return BACKENDS
+    return (backends,) if isinstance(backends, str) else tuple(backends)
+
+
+def _identity(plan: Plan | str | os.PathLike[str]) -> object:
+    """What tells one plan from another: for a file, its state and that of the weights that it names."""
+    if isinstance(plan, Plan):
+        return plan
+    if not isinstance(plan, str | os.PathLike):
+        raise Error(f"execute takes a Plan or a path, not {type(plan).__name__}", hint="call opgraph.compile first")
+    state = _file_state(plan)
+    if (files := _weights_files.get(state)) is None:
+        graph = None if os.fspath(plan).lower().endswith(".ogp") else opgraph.read(plan)
+        named = graph and graph.folder and graph.weights and graph.folder.resolve() / graph.weights
+        files = _weights_files.put(state, (named,) if named else ())
+    return state, *map(_file_state, files)
+
+
+_weights_files: Recent[tuple, tuple[os.PathLike[str], ...]] = Recent(64)
+
+
+def _file_state(path: str | os.PathLike[str]) -> tuple:
+    try:
+        state = os.stat(path)
+    except (OSError, ValueError):  # the reader will say why
+        return (os.fspath(path),)
+    return state.st_dev, state.st_ino, state.st_mtime_ns, state.st_ctime_ns, state.st_size

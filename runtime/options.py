@@ -1,0 +1,41 @@
+"""What a user may choose about how an engine is built, and what the engine says of its choices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opgraph.errors import Error, did_you_mean
+
+BACKENDS = ("cudnn", "cuda")
+
+
+@dataclass(frozen=True)
+class Options:
+    tune: bool = True
+    backends: tuple[str, ...] = BACKENDS
+    allow_tf32: bool = False
+    deterministic: bool = False
+    max_plans: int = 10
+    max_workspace: int | None = None
+
+    def __post_init__(self) -> None:
+        choices = f"the back ends are {' and '.join(BACKENDS)}"
+        if not self.backends:
+            raise Error("backends is empty", hint=choices)
+        for name in self.backends:
+            if name not in BACKENDS:
+                raise Error(f"unknown back end {name}", hint=did_you_mean(str(name), BACKENDS) or choices)
+        for name, limit in (("max_plans", self.max_plans), ("max_workspace", self.max_workspace or 0)):
+            if not isinstance(limit, int) or limit < 0:
+                raise Error(f"{name} must be a whole number, 0 or more, not {limit!r}")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What runs some steps, named by their results; its time if it was tuned; and why not the others."""
+
+    steps: tuple[str, ...]
+    backend: str
+    kernel: str
+    microseconds: float | None = None
+    passed_over: tuple[tuple[str, str], ...] = ()

@@ -1,0 +1,141 @@
+"""The rules on the caller's arrays, which are the same on every device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opgraph.errors import Diagnostic, Error, did_you_mean
+from opgraph.plan import Plan, Port
+from opgraph.sizes import concrete, show
+from opgraph.steps import Move
+from opgraph.types import DTYPES
+
+
+def check_names(plan: Plan, inputs: object, out: object) -> None:
+    if not isinstance(inputs, Mapping) or not (out is None or isinstance(out, Mapping)):
+        example = ", ".join(f"{port.name!r}: array" for port in plan.inputs)
+        raise Error("inputs and out= must be dicts of arrays by name", hint=f"the inputs are {{{example}}}")
+    faults = [Diagnostic(f"input {port.name} is missing") for port in plan.inputs if port.name not in inputs]
+    for role, given, ports in (("input", inputs, plan.inputs), ("output", out or {}, plan.outputs)):
+        known = [port.name for port in ports]
+        for name in given:
+            if name not in known:
+                hint = did_you_mean(str(name), known) or f"its {role}s are {', '.join(known) or 'none'}"
+                faults.append(Diagnostic(f"{plan.name} has no {role} {name}", hint=hint))
+    if faults:
+        raise Error(faults)
+
+
+def check_arrays(plan: Plan, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, int]:
+    """Checks dtypes and shapes, and gives the named sizes."""
+    faults = []
+    for role, given, ports in (("input", inputs, plan.inputs), ("out", out, plan.outputs)):
+        for port in ports:
+            wanted, array = plan.tensors[port.tensor].dtype, given.get(port.name)
+            if array is None or array.dtype == DTYPES[wanted]:
+                continue
+            if not (wanted == "f8" and array.dtype == np.uint8 and not isinstance(array, np.ndarray)):
+                faults.append(Diagnostic(f"{role} {port.name} is {array.dtype} but must be {DTYPES[wanted]}"))
+    if faults:
+        raise Error(faults)
+    dims = plan.read_dims({name: tuple(array.shape) for name, array in inputs.items()})
+    for port in plan.outputs:
+        shape = concrete(plan.port_shape(port), dims)
+        if (array := out.get(port.name)) is None:
+            continue
+        if tuple(array.shape) != shape:
+            raise Error(f"out {port.name} has shape {show(array.shape)} but must be {show(shape)}")
+        if array.size and any(n > 1 and not stride for n, stride in zip(shape, array.strides, strict=True)):
+            raise Error(f"out {port.name} is broadcast, so its elements share memory")
+    return dims
+
+
+def check_overlaps(plan: Plan, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> None:
+    """An `out=` array may be an input only where a pointwise step is that input's last reader."""
+    for port in plan.outputs:
+        if (array := out.get(port.name)) is None:
+            continue
+        for name, other in out.items():
+            if name != port.name and _overlap(array, other):
+                raise Error(f"out {port.name} and out {name} share memory")
+        for source in plan.inputs:
+            other = inputs[source.name]
+            if not _overlap(array, other):
+                continue
+            same = _geometry(array) == _geometry(other) and port.nhwc == source.nhwc
+            if not (same and _is_last_pointwise_reader(plan, source, port)):
+                hint = "out= may be an input only where a pointwise step of the same layout reads it last"
+                raise Error(f"out {port.name} shares memory with input {source.name}", hint=hint)
+
+
+def logical(array: Any, port: Port) -> Any:
+    """The caller's array with its axes in logical order."""
+    return array.transpose(0, 3, 1, 2) if port.nhwc else array
+
+
+def outward(array: Any, port: Port) -> Any:
+    """A logical array with its axes as the caller has them."""
+    return array.transpose(0, 2, 3, 1) if port.nhwc else array
+
+
+def host_array(value: Any, what: str) -> np.ndarray:
+    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__array__"):
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Error(f"{what} cannot be read as a NumPy array: {error}") from None
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    raise Error(f"{what} must be an array, not {type(value).__name__}")
+
+
+def host_out(value: Any, name: str) -> np.ndarray:
+    if not isinstance(value, np.ndarray) or not value.flags.writeable:
+        raise Error(f"out {name} must be a writeable NumPy array, as the inputs are on the host")
+    return value
+
+
+def is_on_gpu(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in (2, 13)  # CUDA, and CUDA managed
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def _is_last_pointwise_reader(plan: Plan, source: Port, port: Port) -> bool:
+    views, last = {source.tensor}, None
+    for step in plan.steps:
+        if views.intersection(step.reads):
+            last = step
+            if isinstance(step.head, Move):  # a back end may run it as a view of the same memory
+                views.add(step.result)
+    if last is None or last.result != port.tensor or last.head is not None:
+        return False
+    return all(o.tensor == source.tensor and not o.trailing for o in last.operands if o.tensor in views)
+
+
+def _geometry(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
+    address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+    strides = tuple(stride * (size > 1) for size, stride in zip(array.shape, array.strides, strict=True))
+    return address, tuple(array.shape), strides, array.itemsize
+
+
+class _Addresses:
+    """Shows NumPy where an array lies, on any device, so that it can test for overlap. Never read."""
+
+    def __init__(self, array: Any) -> None:
+        address, shape, strides, itemsize = _geometry(array)
+        self.__array_interface__ = {
+            "data": (address, True),
+            "shape": shape,
+            "strides": strides,
+            "typestr": f"|V{itemsize}",
+            "version": 3,
+        }
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if not a.size or not b.size:
+        return False
+    return bool(np.may_share_memory(np.asarray(_Addresses(a)), np.asarray(_Addresses(b)), max_work=10_000))  # type: ignore[call-overload]
