@@ -92,6 +92,11 @@ def saturate(values: np.ndarray, dtype: str) -> np.ndarray:
         wide = np.asarray(values, np.float64)
         values = np.clip(np.where(np.isnan(wide), 0.0, wide), *LIMITS[dtype])
     with np.errstate(over="ignore"):
+        if dtype in ("f8", "bf16") and np.asarray(values).dtype == np.float64:
+            # ml_dtypes 0.5 goes from f64 by way of f32, which rounds twice.
+            info = ml_dtypes.finfo(DTYPES[dtype])
+            step = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant)
+            values = np.rint(values / step) * step
         return np.asarray(np.rint(values) if dtype in INTEGERS else values).astype(DTYPES[dtype])
 
 

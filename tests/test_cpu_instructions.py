@@ -68,7 +68,7 @@ def test_fma_just_off_a_tie(exponents):
 
 
 def test_fma_where_the_product_is_a_tie_and_a_tiny_addend_breaks_it():
-    tie = [4097, 4097]  # 2²⁴ + 8193, half way between two floats
+    tie = [[4097], [4097]]  # 2²⁴ + 8193, half way between two floats
     assert assert_fused(*tie, [-1e-20, 0, 1e-20]).tolist() == [16785408, 16785408, 16785410]
 
 

@@ -13,6 +13,7 @@ from opgraph.types import LIMITS, saturate
 _DROPPED = (1 << 29) - 1  # the bits of an f64 that a normal f32 lacks
 _TIE = 1 << 28
 _SMALLEST_NORMAL = np.float32(2.0**-126)
+_INFINITY = np.float32(np.inf)
 _MAGNITUDE = 0x7FFFFFFF
 
 
@@ -22,15 +23,25 @@ def fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     The product is exact in f64, but the sum is rounded to f64 and again to f32. That goes wrong only where
     the first rounding lands on a tie of the second, so sums that may be ties are rounded to odd instead.
     """
-    product = a.astype(np.float64) * b.astype(np.float64)
-    total = product + c.astype(np.float64)
+    total = np.empty(np.broadcast(a, b, c).shape, np.float64)
+    total[...] = a
+    total *= b.astype(np.float64)
+    total += c.astype(np.float64)
     result = total.astype(np.float32)
-    suspect = total.view(np.int64) & _DROPPED == _TIE
+    dropped = total.view(np.int64)
+    dropped &= _DROPPED
+    suspect = dropped == _TIE
     suspect |= np.abs(result) <= _SMALLEST_NORMAL  # among subnormals, ties lie at other bits
-    if (flat := np.flatnonzero(suspect)).size:
+    if (flat := suspect.ravel().nonzero()[0]).size:
         at = np.unravel_index(flat, total.shape)
-        result[at] = _sum_to_odd(*(np.broadcast_to(term, total.shape)[at] for term in (product, c)))
+        a, b, c = (_gather(term, at).astype(np.float64) for term in (a, b, c))
+        result[at] = _sum_to_odd(a * b, c)
     return result
+
+
+def _gather(array: np.ndarray, at: tuple[np.ndarray, ...]) -> np.ndarray:
+    """`np.broadcast_to(array, …)[at]`, at a fraction of the cost of a call."""
+    return array[tuple(index if size > 1 else 0 for index, size in zip(at[-array.ndim :], array.shape, strict=True))]
 
 
 def _sum_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -38,13 +49,15 @@ def _sum_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     total = a + b
     from_b = total - a
     error = (a - (total - from_b)) + (b - from_b)
+    if not error.any():
+        return total
     moves = (error != 0) & (total.view(np.int64) & 1 == 0)
     return np.where(moves, np.nextafter(total, error * np.inf), total)
 
 
 def maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """With 0 above -0, as in IEEE 754; NumPy leaves that to the processor."""
-    result = np.maximum(a, b)
+    result = a.clip(b, _INFINITY) if b.size == 1 else np.maximum(a, b)  # clip is faster with a number
     if b.size == 1 and b.view(np.int32).item() == 0:
         result += np.float32(0)
     elif _may_both_be_zero(a, b):
@@ -53,7 +66,7 @@ def maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def minimum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    result = np.minimum(a, b)
+    result = a.clip(-_INFINITY, b) if b.size == 1 else np.minimum(a, b)
     if _may_both_be_zero(a, b):
         result.view(np.int32)[...] |= (a.view(np.int32) | b.view(np.int32)) & ~_MAGNITUDE
     return result
@@ -119,13 +132,13 @@ INTEGER: dict[str, Callable[..., np.ndarray]] = {
 
 
 def store(values: np.ndarray, dtype: str, out: np.ndarray) -> None:
-    """Writes `saturate(values, dtype)` to `out`, with no trip through f64 for the commonest types."""
-    if dtype in ("i8", "u8"):
+    """Writes `saturate(values, dtype)` to `out`, with no trip through f64 but for i32."""
+    if dtype in ("i8", "u8", "f8"):
         low, high = LIMITS[dtype]
-        values = np.rint(values)
+        values = values.copy() if dtype == "f8" else np.rint(values)
         values.clip(np.float32(low), np.float32(high), out=values)
         if np.isnan(values.max()):
             values[np.isnan(values)] = 0
-    elif dtype != "f32":
+    elif dtype == "i32":
         values = saturate(values, dtype)
     out[...] = values
