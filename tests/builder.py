@@ -158,6 +158,8 @@ class Builder:
         else:
             real = grid.real(grid.stored(real))
         value = self._keep(Value(f"v{len(self.values)}", grid, np.asarray(real), op, operands, settings))
+        if op == "bias" and operands[0].op in ("conv", "linear") and len(self.values) % 2:
+            settings = {}  # the axis is the default one
         arguments = [*map(_text, operands), *(f"{key}={_text(given)}" for key, given in settings.items())]
         self.lines.append(f"{value.name} = {op}({', '.join(arguments)})")
         return value

@@ -16,6 +16,7 @@ F8_SUM = 2.0**-10
 POINTWISE = 2.0**-21  # of each operand, and of the result
 TRANSCENDENTAL = 2.0**-20  # of the larger of 1 and the operand
 SOFTMAX = 2.0**-18  # of the result
+UNDERFLOW = 2.0**-126  # below this, f32 has fewer bits, and some kernels flush to 0
 
 _LINEAR = ("max_pool", "avg_pool", "global_avg_pool", "flatten", "reshape", "transpose", "concat")
 
@@ -66,7 +67,7 @@ def assert_right(problem, plan, results, exact):
             doubts = [errors[o.name] if isinstance(o, Value) else 0.0 for o in value.operands]
             real = np.asarray(problem.meanings[value.op](*operands, **value.settings))
             if not exact or not value.grid.is_integer:
-                error = _error(problem, value, real, operands, doubts)
+                error = _error(problem, value, real, operands, doubts) + UNDERFLOW
         if value.name in results:
             grid, got = value.grid, results[value.name]
             note = f"{value.name} of\n{problem.text}"

@@ -351,6 +351,39 @@ def binary(b):
     finish(b, b.op(op, x, y), shape, None)
 
 
+def formula(b):
+    """A tangle of pointwise ops on tensors, constants and numbers, for the compiler to fold."""
+    shape = [batch(b), b.pick(odd(b), 16, 32), *pixels(b, 2)]
+    x = activation(b, shape, b.pick(None, None, 1))
+    heads = (
+        lambda: x,
+        lambda: b.op("max_pool", x, window=3, stride=1, pad=1),
+        lambda: b.op("avg_pool", activation(b, shape), window=3, stride=1, pad=1),
+        lambda: b.op("conv", activation(b, shape), filters(b, [shape[1], shape[1], 1, 1], 0)),
+    )
+
+    def constant():
+        sizes = b.pick([shape[1], 1, 1], shape[-1:], [])
+        numbers = np.array(b.rng.uniform(0.3, 2, sizes) * b.rng.choice([1, b.pick(1, -1)], sizes), np.float32)
+        value = b.tensor("param", sizes, Grid("f32"), numbers)
+        return b.op("mul", value, 0.75) if b.chance(0.2) else value
+
+    made = [b.pick(*heads)()]
+    for _ in range(b.between(3, 9)):
+        y, op = made[-1], b.pick("add", "sub", "mul", "div", "minimum", "maximum", "unary", "unary", "round")
+        if op == "unary":
+            y = activated(b, biased(b, y, 1))
+        elif op == "round":
+            y = requantized(b, y, b.pick(None, None, 1))
+        elif op == "div":
+            y = b.op(op, y, b.pick(constant, lambda: -3)())
+        else:
+            others = (constant, lambda: b.pick(2, -0.5, 1), lambda: b.pick(*made), b.pick(*heads))
+            y = b.op(op, *b.random.sample([y, b.pick(*others)()], 2))
+        made.append(y if spread(y) > 0.05 * np.abs(y.real).max() else made[-1])  # not nearly constant
+    b.output(requantized(b, made[-1]) if b.chance(0.7) else made[-1])
+
+
 def unary(b):
     shape = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2, 2, 3))]
     axis, kind = b.pick(None, None, 1, -1), b.in_turn("relu", "quantize", "requantize", "dequantize")
@@ -480,7 +513,7 @@ def empty(b):
 FAMILIES = (
     *(conv_plain, conv_aligned, conv_odd, conv_1d_3d, conv_grouped, depthwise_plain, depthwise, transposed),
     *(gradient, linear, matmul, unscaled, max_pool, avg_pool, binary, unary, concat, moves, chain, stem),
-    *(shared, resized, empty, conv_plain, matmul),
+    *(shared, resized, empty, conv_plain, formula),
 )
 
 if __name__ == "__main__":

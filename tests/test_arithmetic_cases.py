@@ -168,3 +168,40 @@ def test_the_epilogue_is_one_fused_multiply_add(backend):
     x[:, :2], w[:, :2] = [64, 1], [64, 1]
     y = run(backend, body, {"w": w, "b": np.full(16, -16785408, np.float32)}, x=x)
     assert np.unique(y).tolist() == [1]
+
+
+def test_zeros_keep_their_order_and_nan_is_passed_on(backend):
+    body = (
+        "input a: f32[5]\ninput b: f32[5]\noutput y = concat(maximum(a, b), minimum(a, b), relu(a), axis=0)"
+    )
+    y = run(backend, body, a=np.float32([-0.0, 0, -0.0, np.nan, 1]), b=np.float32([0, -0.0, -0.0, 1, np.nan]))
+    rows = ["0.0 0.0 -0.0 nan nan", "-0.0 -0.0 -0.0 nan nan", "0.0 0.0 0.0 nan 1.0"]
+    assert " ".join(map(str, y)) == " ".join(rows)
+
+
+BIG = 2**24 + 1  # the first integer that f32 lacks
+
+
+@pytest.mark.parametrize(
+    ("declared", "x", "expression", "expected"),
+    [
+        ("f32[]", np.float32(3), "x |> mul(2) |> add(1) |> quantize(scale=2)", 4),
+        ("i8[]", np.int8(-3), "x |> mul(x) |> reshape(shape=[1, 1])", [[9]]),
+        ("f32[2]", np.float32([1, 2]), "x |> mul(0) |> add(5)", [5, 5]),
+        ("i8[2, 0]", np.zeros((2, 0), np.int8), "linear(x, x) |> add(7)", [[7, 7], [7, 7]]),
+        ("f32[2, 0]", np.zeros((2, 0), np.float32), "softmax(x)", [[], []]),
+        ("i8[1, 0, 2]", np.zeros((1, 0, 2), np.int8), "conv(x, x)", [[[0]]]),
+        ("i32[1, 1, 2]", np.int32([[[BIG, BIG - 1]]]), "max_pool(x, window=2) |> add(2)", [[[BIG + 2]]]),
+        ("i32[1, 1, 2]", np.int32([[[2**31 - 1] * 2]]), "avg_pool(x, window=2)", [[[2.0**31]]]),
+        ("i32[1, 1, 4]", np.int32([[[BIG, BIG, 2 - BIG, -BIG]]]), "global_avg_pool(x)", [[[0.5]]]),
+        ("i32[1]", np.int32([2**30 + 1]), "mul(x, 4)", [4]),
+        ("i8[1, 1, 1]", np.int8([[[5]]]), "max_pool(x, window=2, dilation=2, pad=1)", [[[-128]]]),
+        ("i8[1, 1, 1]", np.int8([[[5]]]), "avg_pool(x, window=2, dilation=2, pad=1)", [[[0]]]),
+    ],
+    ids=[
+        *("scalar", "integer scalar", "constant result", "no terms", "no classes", "no channels"),
+        *("i32 max", "i32 mean", "i32 global mean", "i32 wraps", "max of no pixels", "mean of no pixels"),
+    ],
+)
+def test_edges(declared, x, expression, expected, backend):
+    assert run(backend, f"input x: {declared}\noutput y = {expression}", x=np.asarray(x)).tolist() == expected

@@ -1,6 +1,7 @@
 """The op table's own meanings, which `verify` and constant folding use, agree with the oracles."""
 
 import float_problems
+import judge
 import numpy as np
 import problems
 import pytest
@@ -52,3 +53,25 @@ def test_the_problems_spread_over_their_grids():
                 shares.append(np.unique(value.grid.stored(value.real)).size / 256)
     assert np.median(shares) > 0.7
     assert np.quantile(shares, 0.05) > 0.3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_judge_sees_one_grid_step_in_one_element(seed):
+    problem = problems.quantized(seed * len(problems.FAMILIES))
+    plan = judge.compiled(problem)
+    results = judge.every_step(problem, plan)
+    results[plan.outputs[0].tensor].flat[0] ^= 1
+    with pytest.raises(AssertionError, match=r"^1 of \d+ are wrong"):
+        judge.assert_right(problem, plan, results, exact=True)
+
+
+@pytest.mark.parametrize(("lap", "change"), [(0, 2**-11), (1, 2**-8), (2, 2**-5)], ids=["f32", "f16", "bf16"])
+def test_the_judge_sees_a_few_lost_bits(lap, change):
+    pytest.importorskip("torch", reason=_NO_TORCH)
+    problem = float_problems.inexact(lap * len(float_problems.FAMILIES))
+    plan = judge.compiled(problem)
+    results = {
+        name: (a * (1 + change)).astype(a.dtype) for name, a in judge.every_step(problem, plan).items()
+    }
+    with pytest.raises(AssertionError, match="are wrong"):
+        judge.assert_right(problem, plan, results, exact=False)

@@ -41,7 +41,9 @@ def fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 def _gather(array: np.ndarray, at: tuple[np.ndarray, ...]) -> np.ndarray:
     """`np.broadcast_to(array, …)[at]`, at a fraction of the cost of a call."""
-    return array[tuple(index if size > 1 else 0 for index, size in zip(at[-array.ndim :], array.shape, strict=True))]
+    return array[
+        tuple(index if size > 1 else 0 for index, size in zip(at[-array.ndim :], array.shape, strict=True))
+    ]
 
 
 def _sum_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
