@@ -1,0 +1,3 @@
+from opgraph.cli import main
+
+main(prog_name="opgraph")

@@ -1,0 +1,88 @@
+"""`opgraph compile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from opgraph.cli.loading import build_engine, check_target, has_weights, is_plan, load_plan, read_graph
+from opgraph.cli.options import PATH, engine_options, graph_argument, json_option, weight_options
+from opgraph.cli.terminal import counted, note, say, say_json
+from opgraph.errors import Error, Place
+
+if TYPE_CHECKING:
+    from opgraph.plan import Plan
+
+
+@click.command()
+@graph_argument
+@click.option("-o", "--output", type=PATH, help="Write the plan, with its weights, to an .ogp file.")
+@click.option(
+    "--emit",
+    type=click.Choice(["ir", "plan", "cudnn"]),
+    help="Print the graph after the passes, each step's formula, or each step's cuDNN graph.",
+)
+@weight_options
+@engine_options(tune=False)
+@json_option
+def compile(
+    source: Path,
+    output: Path | None,
+    emit: str | None,
+    weights: Path | None,
+    dims: dict[str, int],
+    options: dict[str, Any],
+    as_json: bool,
+) -> None:
+    """Compiles a graph into fused steps, and prints them.
+
+    With a GPU it also builds their kernels, which the plan file then carries.
+    """
+    from opgraph.cli.explain import described_steps
+    from opgraph.plantext import step_summary
+
+    if output:
+        check_target(output, (".ogp",), [])
+        if not is_plan(source) and not has_weights(read_graph(source, dims), weights):
+            hint = "give them with --weights, or leave out -o to see the steps"
+            raise Error("has no weights, and a plan file holds them", Place(str(source)), hint)
+    plan, stand_ins = load_plan(source, weights, dims, "without a file")
+    listing = _listing(plan, emit) if emit else None
+    # A listing is for reading, and is not worth the wait for kernels that nobody keeps.
+    wanted = output or options["tune"] or options["device"] == "cuda" or not (emit or stand_ins)
+    engine = build_engine(plan, options) if wanted else None
+    gpu = engine.device_name if engine and engine.device == "cuda" else None
+    if options["tune"] and not gpu:
+        note("there is nothing to tune without a GPU")
+    if output:
+        plan.save(output)
+
+    if as_json:
+        built = {"gpu": gpu, "tuned": bool(gpu and options["tune"]), "output": output and str(output)}
+        steps = {"steps": described_steps(plan), "listing": listing}
+        say_json({"graph": plan.name, "dims": dict(plan.dims), "stand_ins": stand_ins} | built | steps)
+    elif listing is not None:
+        click.echo(listing.rstrip("\n"))
+    else:
+        for step in plan.steps:
+            say(step_summary(plan, step))
+        built_for = f", {'tuned' if options['tune'] else 'finalized'} for {gpu}" if gpu else ""
+        say(
+            f"{plan.name}: {counted(len(plan.steps), 'step')}{built_for}" + f"; wrote {output}" * bool(output)
+        )
+
+
+def _listing(plan: Plan, emit: str) -> str:
+    if emit == "ir":
+        from opgraph.syntax import to_text
+
+        return to_text(plan.graph)
+    if emit == "plan":
+        from opgraph.plantext import plan_text
+
+        return plan_text(plan)
+    from runtime.cudnn.listing import listing
+
+    return listing(plan)

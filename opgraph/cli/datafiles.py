@@ -1,0 +1,89 @@
+"""Files that hold the values of inputs, read a batch at a time so that they need not fit in memory."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opgraph import photos
+from opgraph.arrayfiles import array_names, read_arrays
+from opgraph.errors import Error, Place
+
+
+@dataclass(frozen=True)
+class Data:
+    """One input's values. `rows(size)` gives them in slices of axis 0. `labels` name those of photos."""
+
+    shape: tuple[int, ...]
+    whole: Callable[[], np.ndarray]
+    rows: Callable[[int], Iterator[np.ndarray]]
+    labels: tuple[str, ...] = ()
+
+
+def of_array(array: np.ndarray) -> Data:
+    return Data(array.shape, lambda: array, lambda n: (array[i : i + n] for i in range(0, len(array), n)))
+
+
+def of_photos(path: Path, frame: photos.Frame, limit: int | None) -> Data:
+    files = photos.find(path)[:limit]
+    sizes = (frame.height, frame.width)
+    shape = (len(files), *sizes, frame.channels) if frame.nhwc else (len(files), frame.channels, *sizes)
+    labels = tuple(str(file.relative_to(path) if path.is_dir() else file) for file in files)
+
+    def rows(size: int) -> Iterator[np.ndarray]:
+        return photos.batches(files, frame, size)
+
+    return Data(shape, lambda: next(rows(len(files))), rows, labels)
+
+
+def of_npy(path: Path) -> Data:
+    try:
+        with open(path, "rb") as file:
+            np.lib.format.read_magic(file)
+        return of_array(np.load(path, mmap_mode="r", allow_pickle=False))
+    except OSError as error:
+        raise Error(f"cannot read: {error.strerror or error}", Place(str(path))) from None
+    except Exception as error:  # NumPy's header parser has no narrower class
+        raise Error(f"is not a whole .npy file of numbers: {error}", Place(str(path))) from None
+
+
+def of_archive(path: Path) -> dict[str, Data]:
+    """The arrays of an .npz or .safetensors file. Those of an .npz are streamed."""
+    names = array_names(path)
+    if not zipfile.is_zipfile(path):
+        return {name: of_array(array) for name, array in read_arrays(path).items()}
+    return {name: _of_member(path, name) for name in names}
+
+
+def _of_member(path: Path, name: str) -> Data:
+    def whole() -> np.ndarray:
+        return read_arrays(path, [name])[name]
+
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
+            np.lib.format.read_magic(stream)
+            shape, by_columns, dtype = np.lib.format.read_array_header_1_0(stream)
+            start = stream.tell()
+    except Exception:  # another version of the format, or damage, which the whole reader will name
+        return of_array(whole())
+    if by_columns or dtype.hasobject:
+        return of_array(whole())
+
+    def rows(size: int) -> Iterator[np.ndarray]:
+        try:
+            with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
+                stream.read(start)
+                for first in range(0, shape[0], size):
+                    part = (min(size, shape[0] - first), *shape[1:])
+                    yield np.frombuffer(stream.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile and zlib share no narrower class
+            raise Error(f"is a damaged .npz file: {error}", Place(str(path))) from None
+
+    return Data(shape, whole, rows)

@@ -1,0 +1,82 @@
+"""`opgraph explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from opgraph.cli.loading import build_engine, load_plan
+from opgraph.cli.options import engine_options, graph_argument, json_option, weight_options
+from opgraph.cli.terminal import counted, duration, say, say_json
+
+if TYPE_CHECKING:
+    from opgraph.plan import Plan
+
+
+@click.command()
+@graph_argument
+@weight_options
+@engine_options()
+@json_option
+def explain(
+    source: Path, weights: Path | None, dims: dict[str, int], options: dict[str, Any], as_json: bool
+) -> None:
+    """Says what each step fuses, why it ends there, and which kernel runs it."""
+    from opgraph.plantext import step_summary
+
+    plan, _ = load_plan(source, weights, dims, "without a file")
+    engine = build_engine(plan, options)
+    placements = engine.explain()
+    steps = described_steps(plan)
+    for described in steps:
+        described["kernels"] = [
+            {
+                "backend": placement.backend,
+                "kernel": placement.kernel,
+                "steps": placement.steps,
+                "microseconds": placement.microseconds,
+                "passed_over": [{"candidate": name, "why": why} for name, why in placement.passed_over],
+            }
+            for placement in placements
+            if described["result"] in placement.steps
+        ]
+    if as_json:
+        say_json({"graph": plan.name, "dims": dict(plan.dims), "device": engine.device_name, "steps": steps})
+        return
+
+    for step, described in zip(plan.steps, steps, strict=True):
+        say(step_summary(plan, step))
+        say(f"  reads        {', '.join(described['reads']) or 'only constants'}")
+        say(f"  ends because {step.cut}")
+        for kernel in described["kernels"]:
+            if kernel["steps"][0] != step.result:
+                say(f"  runs in      the kernel of {kernel['steps'][0]}")
+                continue
+            time = "" if kernel["microseconds"] is None else f", {duration(kernel['microseconds'] / 1e6)}"
+            shared = f", with {', '.join(kernel['steps'][1:])}" if kernel["steps"][1:] else ""
+            say(f"  runs on      {kernel['backend']}: {kernel['kernel']}{time}{shared}")
+            for other in kernel["passed_over"]:
+                say(f"  passed over  {other['candidate']}: {other['why']}")
+        say()
+    say(f"{plan.name}: {counted(len(steps), 'step')} on {engine.device_name}")
+
+
+def described_steps(plan: Plan) -> list[dict[str, Any]]:
+    from opgraph.sizes import concrete
+
+    ops = {node.name: node.op for node in plan.graph.nodes}
+    return [
+        {
+            "result": step.result,
+            "dtype": plan.tensors[step.result].dtype,
+            "shape": concrete(plan.tensors[step.result].shape, plan.dims),
+            "ops": [ops[name] for name in step.nodes],
+            "nodes": step.nodes,
+            "reads": [name for name in dict.fromkeys(step.reads) if name not in plan.constants],
+            "cut": step.cut,
+            "exact": plan.is_exact(step),
+        }
+        for step in plan.steps
+    ]

@@ -1,0 +1,179 @@
+"""Matches the files that a user names to a graph's inputs, and cuts their values into batches."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import click
+import numpy as np
+
+from opgraph import photos
+from opgraph.cli import datafiles
+from opgraph.cli.datafiles import Data
+from opgraph.errors import Diagnostic, Error, Place, did_you_mean
+from opgraph.plan import Plan
+from opgraph.sizes import Size, concrete, evaluate, named, names_in, solve
+from opgraph.types import DTYPES, INTEGERS, LIMITS, Arrays, saturate
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Values for every input of `plan`. Those in `batched` hold `count` samples along axis 0."""
+
+    plan: Plan
+    data: Mapping[str, Data]
+    batched: tuple[str, ...]
+    count: int
+    labels: tuple[str, ...]
+
+    @property
+    def batch_axis(self) -> Size:
+        """The size that the graph declares for its batches."""
+        return _shapes(self.plan)[self.batched[0]][0] if self.batched else 1
+
+    @property
+    def batch_size(self) -> int:
+        return max(evaluate(self.batch_axis, self.plan.dims), 1)
+
+    @property
+    def any_batch_size(self) -> bool:
+        return any(self.batch_axis == named(name) for name in self.plan.dims)
+
+    def whole(self) -> dict[str, np.ndarray]:
+        return {name: self._typed(name, data.whole()) for name, data in self.data.items()}
+
+    def batches(self, size: int, fill: bool) -> Iterator[tuple[dict[str, np.ndarray], int]]:
+        """Inputs, and how many samples they hold. With `fill`, a short batch repeats them up to `size`."""
+        rest = {
+            name: self._typed(name, d.whole()) for name, d in self.data.items() if name not in self.batched
+        }
+        streams = {name: self.data[name].rows(size) for name in self.batched}
+        for start in range(0, self.count, size):
+            count = min(size, self.count - start)
+            chosen = np.arange(size) % count if fill and count < size else slice(count)
+            yield (
+                rest | {name: self._typed(name, next(rows)[chosen]) for name, rows in streams.items()},
+                count,
+            )
+
+    def first(self) -> dict[str, np.ndarray]:
+        """The inputs of one call: all of the values, or one batch if they are photos."""
+        return next(self.batches(self.batch_size, fill=True))[0] if self.labels else self.whole()
+
+    def plan_for(self, inputs: Arrays) -> Plan:
+        """The plan, set to build for the sizes of `inputs`, which it checks."""
+        return replace(self.plan, dims=self.plan.read_dims({name: a.shape for name, a in inputs.items()}))
+
+    def _typed(self, name: str, array: np.ndarray) -> np.ndarray:
+        """Floats convert to the declared float type, and integers to the declared one if they fit."""
+        type = self.plan.graph.types[name]
+        dtype = DTYPES[type.dtype]
+        if array.dtype == f"V{dtype.itemsize}" and type.dtype in ("f8", "bf16"):  # as np.save writes them
+            return np.asarray(array).view(dtype)
+        is_float = array.dtype.kind == "f" or array.dtype.name.startswith("bfloat")
+        if array.dtype == dtype or (is_float and type.dtype not in LIMITS):
+            with np.errstate(over="ignore"):
+                return np.asarray(array, dtype)
+        if array.dtype.kind in "iu" and type.dtype in INTEGERS:
+            low, high = LIMITS[type.dtype]
+            if (outside := array[(array < low) | (array > high)]).size:
+                raise Error(f"input {name} holds {outside[0]}, which is outside {type.dtype}'s range")
+            return np.asarray(array, dtype)
+        hint = "it takes stored values, round(real / scale) + zero_point" if type.scale is not None else None
+        raise Error(f"input {name} is {type.dtype}, but is given {array.dtype.name}", hint=hint)
+
+
+def open_feed(
+    plan: Plan,
+    given: Iterable[str],
+    seed: int | None = None,
+    limit: int | None = None,
+    option: str = "--input",
+) -> Feed:
+    """`given` holds `[NAME=]PATH`s. With a `seed`, inputs that are left out get random values."""
+    shapes = _shapes(plan)
+    data: dict[str, Data] = {}
+    for argument in given:
+        for name, values in _opened(plan, argument, limit, option).items():
+            if data.setdefault(name, values) is not values:
+                raise click.BadParameter(f"input {name!r} is given twice", param_hint=f"'{option}'")
+    labels = next((values.labels for values in data.values() if values.labels), ())
+    leading = [
+        name for name in sorted(data, key=lambda n: not data[n].labels) if data[name].shape and shapes[name]
+    ]
+
+    if seed is None and (lacking := [name for name in shapes if name not in data]):
+        hint = f"give it as {option} {lacking[0]}=FILE" + ", or add --random" * (option == "--input")
+        faults = [Diagnostic(f"no values for input {name}: {plan.graph.types[name]}") for name in lacking]
+        raise Error([*faults[:-1], Diagnostic(faults[-1].message, hint=hint)])
+    known = [pair for name, values in data.items() for pair in zip(shapes[name], values.shape, strict=False)]
+    dims = {**plan.dims, **solve(known)}
+    for name in (name for name in shapes if name not in data):
+        data[name] = datafiles.of_array(_random(plan, name, concrete(shapes[name], dims), seed or 0))
+
+    batched = _batched(shapes, data, leading[0]) if leading else ()
+    count = data[batched[0]].shape[0] if batched else 1
+    return Feed(plan, data, batched, min(count, limit or count), labels)
+
+
+def _shapes(plan: Plan) -> dict[str, tuple[Size, ...]]:
+    return {port.name: plan.port_shape(port) for port in plan.inputs}
+
+
+def _batched(shapes: Mapping[str, tuple[Size, ...]], data: Mapping[str, Data], first: str) -> tuple[str, ...]:
+    """The inputs whose axis 0 counts the same samples as that of `first`; none if it is no batch."""
+    size, count = shapes[first][0], data[first].shape[0]
+    if names_in(size) & names_in(*(other for shape in shapes.values() for other in shape[1:])):
+        return ()
+    alike = [name for name, shape in shapes.items() if shape[:1] == (size,)]
+    for name in alike:
+        if data[name].shape[:1] != (count,) and (names_in(size) or data[name].labels):
+            raise Error(f"input {first} has {count} samples but {name} has shape {list(data[name].shape)}")
+    return tuple(name for name in alike if data[name].shape[:1] == (count,))
+
+
+def _opened(plan: Plan, argument: str, limit: int | None, option: str) -> dict[str, Data]:
+    inputs = [port.name for port in plan.inputs]
+    name = max((name for name in inputs if argument.startswith(f"{name}=")), key=len, default=None)
+    path = Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
+    if name is None and "=" in argument and not path.exists():
+        wanted = argument.partition("=")[0]
+        hint = did_you_mean(wanted, inputs) or f"its inputs are {', '.join(inputs) or 'none'}"
+        raise Error(f"the graph has no input {wanted}", hint=hint)
+    if not path.exists():
+        raise Error("no such file or folder", Place(str(path)))
+    if name is None and len(inputs) == 1:
+        name = inputs[0]
+
+    if not photos.names_photos(path) and path.suffix.lower() != ".npy":
+        arrays = datafiles.of_archive(path)
+        if name is not None and len(arrays) == 1:
+            return dict.fromkeys([name], *arrays.values())
+        if found := {key: arrays[key] for key in ([name] if name else inputs) if key in arrays}:
+            return found
+        holds = f"it holds {', '.join(list(arrays)[:10]) or 'nothing'}"
+        raise Error(f"has no array named {name or ' or '.join(inputs)}", Place(str(path)), holds)
+    if name is None:
+        message = f"say which input takes {argument!r}, as NAME=PATH; the inputs are {inputs}"
+        raise click.BadParameter(message, param_hint=f"'{option}'")
+    if not photos.names_photos(path):
+        return {name: datafiles.of_npy(path)}
+    type = plan.graph.types[name]
+    nhwc = next(port.nhwc for port in plan.inputs if port.name == name)
+    if (frame := photos.frame_of(type, plan.dims, nhwc)) is None:
+        hint = "photos go to a u8 input of rank 4 with 1 or 3 channels"
+        raise Error(f"input {name} is {type}, so it takes no photos", Place(str(path)), hint)
+    return {name: datafiles.of_photos(path, frame, limit)}
+
+
+def _random(plan: Plan, name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    type = plan.graph.types[name]
+    random = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
+    if type.dtype in INTEGERS:
+        low, high = (-1000, 1000) if type.dtype == "i32" else LIMITS[type.dtype]
+        return np.asarray(random.integers(low, high, shape, DTYPES[type.dtype], endpoint=True))
+    noise = random.standard_normal(shape, np.float32)
+    return saturate(noise * (1 if type.scale is None else 40), type.dtype)

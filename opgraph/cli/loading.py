@@ -1,0 +1,100 @@
+"""From a command's arguments to graphs, plans and engines."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+import opgraph
+from opgraph import resources
+from opgraph.cli.terminal import counted, note, progress
+from opgraph.errors import Error, Place
+
+if TYPE_CHECKING:
+    from opgraph import Graph, Plan
+    from runtime import Engine
+
+
+def locate(source: Path) -> Path:
+    """`source`, or the shipped example of that name if there is no such file."""
+    if source.suffix.lower() == ".onnx":
+        raise Error("this version does not read ONNX", Place(str(source)), "a graph is .og, .json or .ogp")
+    if source.parts[:1] == ("graphs",) and not os.path.lexists(source):
+        try:
+            return resources.path(source.as_posix())
+        except Error as error:
+            hint = error.diagnostics[0].hint
+            raise Error("no such file, here or among opgraph's examples", Place(str(source)), hint) from None
+    return source
+
+
+def is_plan(source: Path) -> bool:
+    return source.suffix.lower() == ".ogp"
+
+
+def read_graph(source: Path, dims: Mapping[str, int]) -> Graph:
+    graph = opgraph.read(locate(source))
+    if not dims:
+        return graph
+    from opgraph.compiler import with_dims
+
+    return with_dims(graph, dims)
+
+
+def has_weights(graph: Graph, weights: Path | None) -> bool:
+    """Whether there is a weights file to read, or no need of one."""
+    named = weights_file(graph, None)
+    return bool(weights or (named and os.path.lexists(named))) or all(
+        p.value is not None for p in graph.params
+    )
+
+
+def load_plan(
+    source: Path,
+    weights: Path | None,
+    dims: Mapping[str, int],
+    stand_ins: Literal["never", "without a file", "always"] = "never",
+    seed: int = 0,
+) -> tuple[Plan, list[str]]:
+    """The plan, and the params for which random values stand in. `stand_ins` says when they may."""
+    if is_plan(source):
+        return opgraph.compile(source, weights, dims), []
+    from opgraph.weights import gather, missing, random_weights
+
+    graph = read_graph(source, dims)
+    if stand_ins == "never" or (stand_ins == "without a file" and has_weights(graph, weights)):
+        return opgraph.compile(graph, weights), []
+    arrays = gather(graph, weights)
+    if lacking := missing(graph, arrays):
+        which = ", ".join(lacking) if len(lacking) <= 3 else counted(len(lacking), "param")
+        note(f"no weights for {which}: random values stand in")
+    return opgraph.compile(graph, random_weights(graph, seed, arrays)), lacking
+
+
+def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:
+    import runtime
+
+    if not hasattr(runtime, "Engine"):
+        message = f"{runtime.__file__ or 'a folder named runtime'} hides opgraph's runtime package"
+        raise Error(message, hint="rename it, or run from another folder")
+    with progress("tuning kernels" if options["tune"] else "building kernels") as report:
+        return runtime.Engine(plan, progress=report, **options)
+
+
+def check_target(target: Path, suffixes: tuple[str, ...], read: Iterable[Path | None]) -> None:
+    """Refuses, before any long work, a file that cannot be written or is one that the command has `read`."""
+    if target.suffix.lower() not in suffixes:
+        raise click.BadParameter(f"{str(target)!r} must end in {' or '.join(suffixes)}", param_hint="'-o'")
+    if target.is_dir() or not target.parent.is_dir():
+        reason = "it is a folder" if target.is_dir() else f"there is no folder {target.parent}"
+        raise Error(f"cannot write: {reason}", Place(str(target)))
+    if target.exists() and any(path and path.exists() and target.samefile(path) for path in read):
+        raise Error("is read by this command, and would be lost", Place(str(target)), "give -o another name")
+
+
+def weights_file(graph: Graph, weights: Path | None) -> Path | None:
+    return weights or ((graph.folder or Path()) / graph.weights if graph.weights else None)

@@ -1,0 +1,120 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)  # a bad file is no wrong call, so its reader reports it
+
+
+def _log(ctx: click.Context, _: click.Parameter, verbose: bool) -> None:
+    logger = logging.getLogger("opgraph")
+    if not verbose or ctx.meta.get("opgraph.verbose"):
+        return
+    ctx.meta["opgraph.verbose"] = True
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    ctx.find_root().call_on_close(lambda: logger.removeHandler(handler))
+    ctx.find_root().call_on_close(lambda: logger.setLevel(level))
+
+
+def _dims(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, int]:
+    dims = {}
+    for pair in pairs:
+        if not (found := re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*", pair)):
+            raise click.BadParameter(f"{pair!r} is not a name and a whole number, such as N=32")
+        dims[found[1]] = int(found[2])
+    return dims
+
+
+def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMG])I?)?B?", text.upper())):
+        raise click.BadParameter(f"{text!r} is not a number of bytes, such as 4096, 512M or 2G")
+    return int(float(found[1]) * 1024 ** " KMG".index(found[2] or " "))
+
+
+def _stacked(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, expose_value=False, callback=_log, help="Log each choice to stderr."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Report as one JSON document.")
+device_option = click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="Where to run. The default, auto, takes the GPU if there is one.",
+)
+graph_argument = click.argument("source", metavar="GRAPH", type=PATH)
+weight_options = _stacked(
+    click.option("--weights", type=PATH, help="A .safetensors or .npz file. Default: the one GRAPH names."),
+    click.option(
+        "--dim", "dims", metavar="NAME=SIZE", multiple=True, callback=_dims, help="Set a named size."
+    ),
+)
+input_options = _stacked(
+    click.option(
+        "-i",
+        "--input",
+        "given",
+        metavar="[NAME=]PATH",
+        multiple=True,
+        help="A .npy file, a photo or a folder of photos for one input; or an .npz with several.",
+    ),
+    click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="The seed of random values."),
+)
+_build_options = _stacked(
+    device_option,
+    click.option(
+        "--backend",
+        "backends",
+        type=click.Choice(["cudnn", "cuda"]),
+        multiple=True,
+        help="Who may run convs and matmuls on a GPU. May be repeated.",
+    ),
+    click.option("--allow-tf32", is_flag=True, help="Let f32 products round their operands to TF32."),
+    click.option("--deterministic", is_flag=True, help="Use only kernels that repeat their results exactly."),
+    click.option(
+        "--max-plans",
+        type=click.IntRange(0),
+        default=10,
+        metavar="N",
+        help="The most cuDNN plans to try for a step; 0 for all. Default: 10.",
+    ),
+    click.option(
+        "--max-workspace", metavar="BYTES", callback=_bytes, help="A limit on scratch memory, such as 512M."
+    ),
+)
+
+
+def engine_options(tune: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds the options of `runtime.Engine`, and passes them to the command together as `options`."""
+    keys = ("device", "tune", "backends", "allow_tf32", "deterministic", "max_plans", "max_workspace")
+    default = "--tune" if tune else "--no-tune"
+    tune_option = click.option(
+        "--tune/--no-tune", default=tune, help=f"Time the candidate kernels on a GPU. Default: {default}."
+    )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def gathered(**given: Any) -> None:
+            options = {key: given.pop(key) for key in keys}
+            command(**given, options=options | {"backends": list(options["backends"]) or None})
+
+        return _build_options(tune_option(gathered))
+
+    return decorate

@@ -1,0 +1,86 @@
+"""Photos as the bytes that a `u8` image input takes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opgraph.errors import Error, Place
+from opgraph.sizes import concrete
+from opgraph.types import TensorType
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The form in which an input takes each photo."""
+
+    channels: int
+    height: int
+    width: int
+    nhwc: bool
+
+
+def frame_of(type: TensorType, dims: Mapping[str, int], nhwc: bool) -> Frame | None:
+    """The frame of an input of `type`, if it takes photos: `u8` of rank 4, with 1 or 3 channels."""
+    if type.dtype != "u8" or type.rank != 4:
+        return None
+    channels, height, width = concrete(type.shape[1:], dims)
+    return Frame(channels, height, width, nhwc) if channels in (1, 3) and height * width else None
+
+
+def names_photos(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in SUFFIXES
+
+
+def find(path: Path) -> list[Path]:
+    """The photo `path`, or the photos in and under the folder `path`, sorted. Hidden files are left out."""
+    if not path.is_dir():
+        return [path]
+    found = sorted(
+        file
+        for file in path.rglob("*")
+        if file.suffix.lower() in SUFFIXES
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and not file.is_dir()
+    )
+    if not found:
+        raise Error("the folder holds no photos", Place(str(path)), f"photos end in {', '.join(SUFFIXES)}")
+    return found
+
+
+def batches(files: Sequence[Path], frame: Frame, size: int) -> Iterator[np.ndarray]:
+    """`files` in order, `size` at a time. The last batch may be short."""
+    for start in range(0, len(files), size):
+        yield np.stack([read(file, frame) for file in files[start : start + size]])
+
+
+def read(path: Path, frame: Frame) -> np.ndarray:
+    """One photo, upright, over white where it is transparent, scaled to cover the frame, centre-cropped."""
+    try:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+    except ImportError:
+        raise Error("reading photos needs pillow", hint="install the extra: opgraph[photos]") from None
+
+    try:
+        # Pillow warns of oddities that it gets past, such as damaged EXIF data.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
+                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGB" if frame.channels == 3 else "L")
+    except UnidentifiedImageError:
+        raise Error("cannot read: it is not a photo in a known format", Place(str(path))) from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", Place(str(path))) from None
+    if image.size != (frame.width, frame.height):
+        image = ImageOps.fit(image, (frame.width, frame.height), Image.Resampling.BICUBIC)
+    pixels = np.asarray(image).reshape(frame.height, frame.width, frame.channels)
+    return pixels if frame.nhwc else pixels.transpose(2, 0, 1)

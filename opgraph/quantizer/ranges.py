@@ -1,0 +1,60 @@
+"""What calibration remembers of a tensor, in fixed memory, and the grid that it chooses from that."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+# Small enough for any real signal, and large enough that products and quotients of scales stay in f32.
+MIN_SCALE = 1e-18
+# How much worse saturating a value counts than rounding one by as much. Data yet unseen reaches further than
+# the calibration's, and the largest activations are the ones that decide an answer.
+SATURATION_COST = 4.0
+
+
+@dataclass(frozen=True)
+class Grid:
+    scale: float
+    zero_point: int
+
+
+class Histogram:
+    """Counts values by the top 16 bits of their f32, which needs no range. A bin is under 1% wide."""
+
+    def __init__(self) -> None:
+        self.counts = np.zeros(1 << 16, np.int64)
+        self.low = self.high = 0.0
+
+    def add(self, values: np.ndarray) -> None:
+        flat = values.astype(np.float32, copy=False).ravel("K")
+        self.counts += np.bincount(flat.view(np.uint32) >> 16, minlength=1 << 16)
+        self.low = min(self.low, float(flat.min(initial=0)))
+        self.high = max(self.high, float(flat.max(initial=0)))
+
+    def best_grid(self, symmetric: bool) -> Grid:
+        """The i8 grid on which the counted values have the least squared error."""
+        if self.low == self.high:
+            return Grid(1.0, 0)
+        bins = np.flatnonzero(self.counts)
+        centres = ((bins.astype(np.uint32) << 16) | 0x8000).view(np.float32).astype(np.float64)
+        values, counts = centres.clip(self.low, self.high), self.counts[bins]
+
+        def error(grid: Grid) -> float:
+            low, high = ((end - grid.zero_point) * grid.scale for end in (-128, 127))
+            rounding = np.minimum(values**2, grid.scale**2 / 12)  # a value near zero rounds to zero
+            return float(counts @ (rounding + SATURATION_COST * (values - values.clip(low, high)) ** 2))
+
+        reach = max(-self.low, self.high)
+        limits = reach * np.geomspace(1, 1 / 64, 121)
+        spans = ((max(self.low, -limit), min(self.high, limit)) for limit in limits)
+        return min((_covering(low, high, symmetric) for low, high in spans), key=error)
+
+
+def _covering(low: float, high: float, symmetric: bool) -> Grid:
+    """A grid that spans `low` to `high`, with zero between them. Its scale has 4 digits, to read well."""
+    step = max(max(-low, high) / 127 if symmetric else (high - low) / 255, MIN_SCALE)
+    exponent = math.floor(math.log10(step)) - 3
+    scale = float(f"{math.ceil(step / 10.0**exponent)}e{exponent}")
+    return Grid(scale, 0 if symmetric else round(-low / scale) - 128)
