@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from opgraph.errors import Diagnostic, Error, Place, did_you_mean
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.ops import OPS
@@ -27,7 +29,9 @@ def check(graph: Graph, earlier: Iterable[Diagnostic] = (), broken: Iterable[str
     it could not make as `broken`. A value with a fault causes no further faults in those that read it.
     """
     checker = _Checker(graph, list(earlier), set(broken))
-    for declared in graph.params + graph.inputs:
+    # Params with no scale go first: they may be the scales and zero points of the others.
+    params = tuple(sorted(graph.params, key=lambda param: param.type.scale is not None))
+    for declared in params + graph.inputs:
         checker.declare(declared)
     for node in graph.nodes:
         checker.infer(node)
@@ -49,6 +53,7 @@ class _Checker:
         self.faults = faults
         self.defined: dict[str, Place | None] = dict.fromkeys(broken)
         self.broken = broken
+        self.failed = set(broken)
         self.params = {param.name: param.type for param in graph.params}
         self.node_names = {node.name for node in graph.nodes}
         self.makers: dict[str, str] = {}
@@ -60,11 +65,14 @@ class _Checker:
     def declare(self, value: Input | Param) -> None:
         if not self._define(value.name, value.place):
             return
-        with self._call(value.name, value.place) as call:
-            type = self._written_type(call, value.type)
-            if isinstance(value, Param):
-                _check_param(call, value)
-            self.types[value.name] = type
+        if self._sound(value.type.scale, value.type.zero_point):
+            with self._call(value.name, value.place) as call:
+                type = self._written_type(call, value.type)
+                if isinstance(value, Param):
+                    _check_param(call, value)
+                self.types[value.name] = type
+        if value.name not in self.types:
+            self.failed.add(value.name)
 
     def infer(self, node: Node) -> None:
         faults = len(self.faults)
@@ -76,6 +84,7 @@ class _Checker:
                 self._look_up(operand, node.places.get(index, node.place))
         settings = self._read_settings(node, op) if op else {}
         typed = all(name in self.types for name in node.reads)
+        typed = typed and self._sound(settings.get("scale"), settings.get("zero_point"))
         if not self._define(node.name, node.place) or op is None:
             return
         with self._call(node.op, node.place, node) as call:
@@ -98,7 +107,7 @@ class _Checker:
             if output.name in self.exported:
                 raise Refusal("is given twice")
             self.exported.add(output.name)
-            if output.type is None:
+            if output.type is None or not self._sound(output.type.scale, output.type.zero_point):
                 return
             declared = self._written_type(call, output.type)
             if (found := self.types.get(output.value)) is None:
@@ -122,6 +131,10 @@ class _Checker:
             self.faults.append(Diagnostic(f"{subject}: {fault.message}", place, fault.hint))
         prefix = f"{node.name} = {subject}" if node else subject
         self.conditions += [replace(c, message=f"{prefix}: {c.message}") for c in call.conditions]
+
+    def _sound(self, scale: Any, zero_point: Any) -> bool:
+        """Whether neither names a param that has a fault of its own."""
+        return not any(isinstance(name, str) and name in self.failed for name in (scale, zero_point))
 
     def _define(self, name: str, place: Place | None) -> bool:
         if name in self.defined and name not in self.broken:
@@ -174,8 +187,7 @@ class _Checker:
 
     def _written_type(self, call: Call, type: TensorType) -> TensorType:
         if type.dtype not in DTYPES:
-            hint = did_you_mean(type.dtype, DTYPES) or f"the dtypes are {', '.join(DTYPES)}"
-            raise Refusal(f"unknown dtype {type.dtype}", hint=hint)
+            raise Refusal(f"unknown dtype {type.dtype}", hint=f"the dtypes are {', '.join(DTYPES)}")
         shape = self._read("the shape", "shape", type.shape)
         if any(call.usual(size) < 0 for size in shape):
             raise Refusal(f"a size must not be negative in {type}")
@@ -198,7 +210,7 @@ def _check_operand_count(node: Node, op: Op) -> None:
         if isinstance(operand, str):
             continue
         if not op.takes_numbers:
-            raise Refusal(f"operand {index + 1} must be a tensor, not the number {operand}", index)
+            raise Refusal(f"operand {index + 1} must be a tensor, not the number {operand:g}", index)
         if not abs(operand) < 3.4028236e38:
             raise Refusal(f"operand {index + 1} is not finite in f32", index)
 
@@ -214,6 +226,12 @@ def _check_param(call: Call, param: Param) -> None:
         for number in param.value:
             if not low <= number <= high or number != math.floor(number):
                 raise Refusal(f"{number} is not a whole number from {low} to {high}")
+    elif largest := max(map(abs, param.value), default=0):
+        with np.errstate(all="ignore"):
+            if math.isfinite(largest) and not np.isfinite(
+                np.float64(largest).astype(DTYPES[param.type.dtype])
+            ):
+                raise Refusal(f"{largest:g} is too large for {param.type.dtype}")
 
 
 def _within_rank(type: TensorType) -> TensorType:

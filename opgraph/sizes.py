@@ -57,10 +57,11 @@ class Symbolic:
         return _divide(other, self)
 
     def __str__(self) -> str:
-        parts = []
+        parts: list[str] = []
         for factors, coefficient in self.terms:
             words = [str(abs(coefficient))] if abs(coefficient) != 1 or not factors else []
-            alone = len(words) + len(factors) == 1
+            # A leading minus would bind tighter than //.
+            alone = len(words) + len(factors) == 1 and (coefficient > 0 or bool(parts))
             words += [str(f) if alone or isinstance(f, str) else f"({f})" for f in factors]
             parts.append(("- " if coefficient < 0 else "+ ") + "*".join(words))
         return " ".join(parts).removeprefix("+ ")
