@@ -96,7 +96,7 @@ class Extent:
 
 
 # tag: (class, {key: rule}). A key is also its field's name.
-_RECORDS: dict[str, tuple[type, dict[str, Rule]]] = {
+RECORDS: dict[str, tuple[type, dict[str, Rule]]] = {
     "plan": (
         Contents,
         {
@@ -197,7 +197,7 @@ _RECORDS: dict[str, tuple[type, dict[str, Rule]]] = {
         },
     ),
 }
-_TAGS = {kind: tag for tag, (kind, _) in _RECORDS.items()}
+_TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
 
 
 def encode(value: Any) -> Any:
@@ -213,7 +213,7 @@ def encode(value: Any) -> Any:
     if type(value) not in _TAGS:
         return {"is": "table", "items": [[key, encode(item)] for key, item in value.items()]}
     tag = _TAGS[type(value)]
-    return {"is": tag} | {key: encode(getattr(value, key)) for key in _RECORDS[tag][1]}
+    return {"is": tag} | {key: encode(getattr(value, key)) for key in RECORDS[tag][1]}
 
 
 def decode_object(members: dict[str, Any]) -> Any:
@@ -225,12 +225,12 @@ def decode_object(members: dict[str, Any]) -> Any:
         if not all(type(key) is str for key, _ in members["items"]):
             raise ValueError("a table has a key that is not text")
         return {key: _tuples(item) for key, item in members["items"]}
-    kind, rules = _RECORDS[tag]
+    kind, rules = RECORDS[tag]
     fields = {}
     for key, member in members.items():
         value = fields[key] = _tuples(member)
         if not rules[key](value):
-            raise ValueError(f"a {tag} has a bad {key}")
+            raise ValueError(f"the record {tag} has a bad {key}")
     return kind(**fields)
 
 

@@ -82,7 +82,7 @@ def _spread(graph: Graph, name: str, readers: list[Node | Output]) -> tuple[floa
 
 def _holders(graph: Graph, spreads: Mapping[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
     """The spread of each param that is a scale or a zero point."""
-    found = {}
+    found: dict[str, tuple[float, float]] = {}
     for name, type in graph.types.items():
         if isinstance(type.scale, str):
             scale = math.hypot(*spreads.get(name, (0.0, 1.0))) / _usual_steps(type)

@@ -16,7 +16,7 @@ from opgraph.ir import Graph, Param
 from opgraph.ops.scales import scale_fault, zero_point_fault
 from opgraph.random_weights import random_weights
 from opgraph.sizes import concrete, show
-from opgraph.types import DTYPES, INTEGERS, Arrays
+from opgraph.types import DTYPES, INTEGERS, Arrays, saturate
 
 __all__ = ["Weights", "bind", "gather", "missing", "random_weights", "read_arrays", "write_arrays"]
 
@@ -116,6 +116,8 @@ def _array(graph: Graph, param: Param, offered: Mapping[str, Any]) -> np.ndarray
         lost = wide[np.isfinite(wide) & ~np.isfinite(array)]
     if lost.size:
         raise Error(f"holds {lost[0]:g}, which is too large for {type.dtype}")
+    if wide.itemsize > 4 and type.dtype in ("bf16", "f8"):  # astype rounds these twice, by way of f32
+        return np.where(np.isfinite(wide), saturate(wide.astype(np.float64), type.dtype), array).copy()
     return array
 
 
@@ -150,13 +152,15 @@ def _lacking(graph: Graph, weights: Weights, names: list[str]) -> Diagnostic:
     listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
     source = _default_file(graph) if weights is None else weights
     if source is None:
-        hint = "give a .safetensors or .npz file with --weights or weights="
-        return Diagnostic(f"no weights are given for {listed}", graph.place and Place(graph.place.file), hint)
+        advice = "give a .safetensors or .npz file with --weights or weights="
+        return Diagnostic(
+            f"no weights are given for {listed}", graph.place and Place(graph.place.file), advice
+        )
     if isinstance(source, Mapping):
         place, keys = None, [key for key in source if isinstance(key, str)]
     else:
         place, keys = Place(os.fspath(source)), array_names(source)
     spare = sorted(set(keys) - {param.name for param in graph.params})
-    near = [key for key in spare if key.endswith(f".{names[0]}")] or spare
-    hint = did_you_mean(names[0], near)
+    prefixed = (f"did you mean {key}?" for key in spare if key.endswith(f".{names[0]}"))
+    hint = next(prefixed, None) or did_you_mean(names[0], spare)
     return Diagnostic(f"the weights lack {listed}", place, hint and f"for {names[0]}, {hint}")

@@ -15,7 +15,7 @@ def format_text(source: Source) -> str:
     tokens = list(lex(source))
     comments = [token for token in reversed(tokens) if token.type == "COMMENT"]
     parts = list(statements(tokens))
-    blocks = {str(part[1]) for part in parts if part[0].type == "_BLOCK"}
+    declared = {token.strip('"') for part in parts if part[0].type == "_BLOCK" for token in part}
     page = _Page()
     level = 0
     for part in parts:
@@ -29,7 +29,7 @@ def format_text(source: Source) -> str:
             before, after = part[index - 1] if index else None, part[index + 1 : index + 2]
             if token == "," and after[0] in CLOSERS and after[0].line == token.line:
                 continue
-            text = _respelled(token, before, after[0] if after else None, blocks)
+            text = _respelled(token, before, after[0] if after else None, declared)
             if before is None:
                 page.start(token, text, level, apart=token.type in ("_GRAPH", "_BLOCK"))
             elif token.line != page.line and (token != "{" or page.commented):
@@ -77,12 +77,13 @@ def _gap(before: Token, token: Token, depth: int) -> str:
     return " " * (depth == 0 or "=" not in (before, token))
 
 
-def _respelled(token: Token, before: Token | None, after: Token | None, blocks: set[str]) -> str:
-    """`relu` for `RELU` and `i8` for `int8`, where a name can only be an op or a dtype."""
+def _respelled(token: Token, before: Token | None, after: Token | None, declared: set[str]) -> str:
+    """`relu` for `RELU` and `i8` for `int8`, unless the first line of a block has `declared` the name."""
     if token.type != "NAME" or before is None or before.type in ("_GRAPH", "_BLOCK"):
         return str(token)
-    if before == ":" and not blocks:  # in a block, the name before a shape may be an argument
-        return spelling.word(token)
-    if (before == "|>" or after == "(") and token not in blocks and token.lower() not in blocks:
-        return spelling.op_name(token)
-    return str(token)
+    text = str(token)
+    if before == ":":
+        text = spelling.word(token)
+    elif before == "|>" or after == "(":
+        text = spelling.op_name(token)
+    return str(token) if token in declared or text in declared else text

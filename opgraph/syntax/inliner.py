@@ -11,12 +11,15 @@ from opgraph.check import check
 from opgraph.errors import Diagnostic, Error, Place, did_you_mean
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.ops import OPS
+from opgraph.sizes import Symbolic
 from opgraph.syntax import spelling, tree
 from opgraph.syntax.blocks import Block, check_expansion, means_block, read_blocks
 from opgraph.syntax.parser import parse_file
 from opgraph.syntax.scope import Meaning, Mention, Scope, Target, as_attribute, as_factor
 from opgraph.syntax.source import MAX_NESTING, Source
 from opgraph.types import TensorType
+
+_NO_INFIX = "* is for sizes and numbers: write mul(a, b)"
 
 
 def read_text_form(source: Source) -> Graph:
@@ -59,12 +62,18 @@ class _Inliner:
         self.outputs: list[Output] = []
         self.defined: dict[str, Place] = {}
         self.aliases: dict[str, str] = {}
+        self.undefined: list[Mention] = []  # operands that had no definition yet when they were used
         self.depth = 0
 
     def graph(self, body: tree.Body, scope: Scope) -> Graph:
         dims = self._dims(body, scope)
         for statement in body.statements:
             self._statement(statement, scope)
+        for mention in self.undefined:
+            if not self._exists(mention.value) and mention.text in self.defined:
+                hint = "a block sees only its own names, so pass it as an argument"
+                self.faults.append(Diagnostic(f"unknown value {mention.text}", mention.place, hint))
+                self.broken.add(mention.value)
         parts = tuple(self.inputs), tuple(self.params), tuple(self.nodes), tuple(self.outputs)
         return Graph(body.name.text, dims, *parts, body.weights, place=scope.place(body.name.at))
 
@@ -138,6 +147,7 @@ class _Inliner:
         meaning = self._evaluate(expression, scope, target, last=True)
         if not isinstance(meaning, Mention):
             hint = f"a constant tensor is a param: param {target.name}: f32[1] = [0.5]"
+            hint = _NO_INFIX if isinstance(meaning, Symbolic) else hint
             raise Error(f"{target.name} must be a tensor", scope.place(expression.at), hint)
         if meaning.value != target.name or isinstance(expression, tree.Name):
             if meaning.value == target.name or not self._exists(meaning.value):
@@ -274,12 +284,13 @@ class _Inliner:
         if isinstance(given.meaning, int | float):
             return float(given.meaning)
         what = "a list" if isinstance(given.meaning, tuple) else f"the size {given.meaning}"
-        hint = "a constant tensor is a param" if isinstance(given.meaning, tuple) else "* is not mul(a, b)"
+        hint = "a constant tensor is a param" if isinstance(given.meaning, tuple) else _NO_INFIX
         raise Error(f"{op}: operand {index + 1} must be a tensor, not {what}", given.place, hint)
 
     def _blamed(self, given: _Given) -> Place:
         """Where an operand is used; but an unknown name is shown where it was written, outside any block."""
         if isinstance(given.meaning, Mention) and not self._exists(given.meaning.value):
+            self.undefined.append(given.meaning)
             return given.meaning.place
         return given.place
 

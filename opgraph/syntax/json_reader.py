@@ -28,7 +28,7 @@ _TYPES = {
     "string": "a string",
     "number": "a number",
     "integer": "a whole number",
-    "boolean": "true or false",
+    "boolean": "a boolean",
 }
 
 
@@ -160,7 +160,7 @@ def _explain(error: ValidationError, document: Document) -> Iterator[Diagnostic]
         message = f"needs the key {_shown(key)}"
     elif error.validator == "type":
         wanted = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
-        message = f"must be {' or '.join(_TYPES[name] for name in wanted)}, not {_shown(found)}"
+        message = f"must be {spelling.one_of([_TYPES[name] for name in wanted])}, not {_shown(found)}"
     elif error.validator == "minimum":
         message = f"must be {schema['minimum']} or more, not {found}"
     elif error.validator == "minLength":

@@ -163,7 +163,12 @@ def _unexpected(tokens: list[Token], token: Token, opened: list[Token]) -> _Misr
     if token.type == "STRAY":
         return _stray(token, at)
     if token.type == "$END" and opened:
-        return _Misread(f"this {opened[-1]} is never closed", _start(opened[-1]))
+        hint = (
+            f"or a comma is missing at the end of line {token.line}"
+            if token.line != opened[-1].line
+            else None
+        )
+        return _Misread(f"this {opened[-1]} is never closed", _start(opened[-1]), hint)
     # The failed parser has already reduced, so what fits is asked of a fresh one.
     parser = _lark().parse_interactive()
     for earlier in tokens:
@@ -174,7 +179,7 @@ def _unexpected(tokens: list[Token], token: Token, opened: list[Token]) -> _Misr
     wanted = [text for kind, text in _EXPECTED.items() if kind in accepted]
     if token is tokens[0]:
         wanted = ["a statement"]
-    expected = " or ".join(filter(None, [", ".join(wanted[:-1]), wanted[-1]]))
+    expected = spelling.one_of(wanted)
     if token.type == "$END":
         return _Misread(f"expected {expected} before the end of the line", at + len(tokens[-1]))
     hint = None

@@ -53,6 +53,10 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
+def one_of(choices: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))
+
+
 def name_text(name: str) -> str:
     return name if is_bare(name) else quoted(name)
 
@@ -64,7 +68,7 @@ def number(text: str) -> int | float:
         return value
     if len(text) <= 20 and text.lstrip("+-").isdigit():
         return int(text)
-    return int(value) if value.is_integer() and abs(value) <= 2**53 else value
+    return int(value) if value.is_integer() else value
 
 
 def shortest_f32(value: Any) -> Any:

@@ -1,0 +1,108 @@
+"""The files that are made from the code. `python tests/generated.py` writes them again."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import opgraph
+from opgraph.ops import OPS, moves, pointwise, products, reductions
+from opgraph.ops.attributes import KINDS
+from opgraph.ops.record import REQUIRED
+from opgraph.plantext import plan_text
+from opgraph.syntax import json_text
+from opgraph.syntax.schema import graph_schema
+from opgraph.weights import random_weights
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ("conv_pool", "residual", "mlp")
+
+OPS_PAGE = """\
+# Ops
+
+<!-- Made from the op table by tests/generated.py. -->
+
+Every op computes on the real numbers that its operands stand for; see [arithmetic.md](arithmetic.md).
+Where this page is silent, an op means what ONNX's does. Shapes are logical: `[N, C, spatial…]`.
+
+Attributes follow the operands, by name or in the order shown. One with no `=` is required, and one shown as
+`name=…` has no fixed default. In JSON they are keys of the node.
+"""
+
+RESULTS = """\
+## The type of a result
+
+| op | result |
+|---|---|
+| `requantize`, `quantize`, `dequantize`, `cast` | the type that the attributes give |
+| `relu`, `max_pool`, `flatten`, `reshape`, `transpose`, `concat` of like types | the operand's type |
+| convs, `matmul`, `linear`, `bias`, `add`, `sub` and `mul`, on integers with no scale | an exact `i32` |
+| any other op, on floats of one dtype | that dtype |
+| anything else | `f32` |
+
+A scale's axis follows the data. Where it cannot, as when `flatten` merges it with another, that is an error.
+"""
+
+FUSION = {
+    "head": "starts a step",
+    "pointwise": "joins a step",
+    "rounds": "ends a step",
+    "moves": "stands alone",
+}
+
+
+def ops_page():
+    sections = {
+        "Products": products.OPS,
+        "Pools and softmax": reductions.OPS,
+        "Pointwise": pointwise.OPS,
+        "Moves": moves.OPS,
+    }
+    assert sum(map(len, sections.values())) == len(OPS)
+    parts = [OPS_PAGE]
+    for title, ops in sections.items():
+        rows = [f"| `{_signature(op)}` | {_summary(op)} | {FUSION[op.fusion]} |\n" for op in ops]
+        parts.append(f"## {title}\n\n| op | meaning | fusion |\n|---|---|---|\n{''.join(rows)}")
+    uses = {}
+    for op in OPS.values():
+        for attribute in op.attributes:
+            uses.setdefault(attribute.kind, {})[f"`{attribute.name}`"] = None
+    rows = [f"| {', '.join(names)} | {KINDS[kind].description} |\n" for kind, names in uses.items()]
+    parts.append(f"## Attributes\n\n| attribute | takes |\n|---|---|\n{''.join(rows)}")
+    parts.append("`pad=same` puts the odd pixel at the end. Pairs are `[[top, bottom], [left, right]]`.\n")
+    return "\n".join([*parts, RESULTS])
+
+
+def _signature(op):
+    def shown(default):
+        return "" if default is REQUIRED else "=…" if default is None else f"={str(default).lower()}"
+
+    operands = [name + "…" * op.variadic for name in op.operands]
+    return f"{op.name}({', '.join(operands + [a.name + shown(a.default) for a in op.attributes])})"
+
+
+def _summary(op):
+    return op.summary + " An operand may be a number." * op.takes_numbers
+
+
+def json_example(name):
+    return json_text(opgraph.read(ROOT / f"graphs/{name}.og"), "../schemas/graph.schema.json")
+
+
+def golden_plan(name):
+    graph = opgraph.read(ROOT / f"graphs/{name}.og")
+    return plan_text(opgraph.compile(graph, random_weights(graph))).rstrip() + "\n"
+
+
+FILES = {
+    "schemas/graph.schema.json": lambda: json.dumps(graph_schema(), indent=1, ensure_ascii=False) + "\n",
+    "docs/ops.md": ops_page,
+    **{f"graphs/{name}.json": partial(json_example, name) for name in EXAMPLES},
+    **{
+        f"tests/plans/{name}.txt": partial(golden_plan, name)
+        for name in (*EXAMPLES, "transformer_mlp_int8", "transformer_mlp_fp8")
+    },
+}
+
+if __name__ == "__main__":
+    for path, make in FILES.items():
+        (ROOT / path).write_text(make(), encoding="utf-8")

@@ -1,0 +1,158 @@
+"""The .ogp format, and files of version 1."""
+
+import hashlib
+import math
+import struct
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pytest
+
+import opgraph
+import runtime
+from opgraph import planrecords, resources, steps
+from opgraph.plan import Tensor
+from opgraph.steps import Instruction, Operand, Step
+from opgraph.types import DTYPES
+from opgraph.weights import random_weights
+
+FILES = Path(__file__).parent / "files"
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return opgraph.compile(FILES / "version1.og")
+
+
+def reopened(plan, tmp_path):
+    plan.save(tmp_path / "p.ogp")
+    return opgraph.load(tmp_path / "p.ogp")
+
+
+def assert_same(found, plan):
+    for name in ("name", "dims", "inputs", "outputs", "tensors", "steps", "conditions", "cache"):
+        assert repr(getattr(found, name)) == repr(
+            getattr(plan, name)
+        )  # repr tells 1 from 1.0, and 0.0 from -0.0
+    assert (found.graph, found.graph.types) == (plan.graph, plan.graph.types)
+    assert all(param.data is found.constants[param.name] for param in found.graph.params)
+    assert [(name, a.dtype, a.shape, a.tobytes()) for name, a in found.constants.items()] == [
+        (name, a.dtype, a.shape, a.tobytes()) for name, a in plan.constants.items()
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["og", "json", "ogp"])
+def test_version_1_files_still_run(suffix, device):
+    image = np.array([[3, 2], [5, 4], [1, 9], [2, 7]], np.uint8).reshape(1, 4, 2, 1)
+    found = runtime.execute(
+        opgraph.compile(FILES / f"version1.{suffix}"), {"image:0": image}, device, tune=False
+    )
+    # The real pixels are [[2, 1], [4, 3]] above [[0, 8], [1, 6]].
+    # Filter 0 gives 0.5 * (2 + 3) + 0.5 = 3, and 3.5. Filter 1 gives 4 - 1 + 1 = 4, and relu(-6) = 0.
+    assert found["turned"].tolist() == [[[[3, 5], [4, -3]]]]
+    assert found["counts"].tolist() == [[4, 2, 8, 6, 0, 16, 2, 12]]
+    # top is [3.5, 4]. mean is [3.25, 2], and the tie rounds to the even step, 3.
+    assert found["logits"].tolist() == [[6.25, 0.5]]
+    np.testing.assert_allclose(
+        found["chances"], [[1 / (1 + math.exp(-5.75)), 1 / (1 + math.exp(5.75))]], 1e-5
+    )
+
+
+def test_the_version_1_plan_keeps_its_cache():
+    assert opgraph.load(FILES / "version1.ogp").cache == {"k": b"v"}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [FILES / "version1.og", *map(resources.path, ["graphs/residual.og", "graphs/transformer_mlp_fp8.og"])],
+)
+def test_a_plan_comes_back_the_same(path, tmp_path):
+    graph = opgraph.read(path)
+    plan = opgraph.compile(graph, random_weights(graph))
+    plan.cache.update({"a/é": bytes(range(256)), "b": b""})
+    assert_same(reopened(plan, tmp_path), plan)
+
+
+def test_odd_numbers_and_arrays_come_back_the_same(plan, tmp_path):
+    numbers = [math.inf, -math.inf, math.nan, -0.0, 1, 1.0, 2**31 - 1, 5e-324]
+    formula = tuple(Instruction("add", ("a0", number)) for number in numbers)
+    arrays = {name: np.arange(6).reshape(2, 3).astype(dtype).T for name, dtype in DTYPES.items()}
+    tensors = {name: Tensor(name, (3, 2)) for name in DTYPES}
+    arrays |= {"scalar": np.array(2, np.float32), "empty": np.zeros((0, 3), np.int8)}
+    tensors |= {"scalar": Tensor("f32", ()), "empty": Tensor("i8", (0, 3)), "odd": Tensor("f32", ())}
+    odd = replace(
+        plan,
+        steps=(*plan.steps, Step("odd", operands=(Operand("scalar"),), formula=formula)),
+        constants={**plan.constants, **arrays},
+        tensors={**plan.tensors, **tensors},
+    )
+    assert_same(reopened(odd, tmp_path), odd)
+
+
+def test_the_format_holds_every_field():
+    """A field or a head that is added to a plan must be added to the file."""
+    records = {kind: set(rules) for kind, rules in planrecords.RECORDS.values()}
+    assert {*get_args(steps.Head), *filter(is_dataclass, vars(steps).values())} <= records.keys()
+    assert records[planrecords.Contents] == {field.name for field in fields(opgraph.Plan)}
+    for kind, keys in records.items():
+        assert keys == {field.name for field in fields(kind) if field.compare}
+
+
+def test_equal_plans_give_equal_bytes(plan, tmp_path):
+    first = replace(plan, cache={"a": b"1", "b": b"2"})
+    second = replace(opgraph.compile(FILES / "version1.json"), cache={"b": b"2", "a": b"1"})
+    for name, each in {"1": first, "2": second, "3": reopened(first, tmp_path)}.items():
+        each.save(tmp_path / name)
+    assert len({(tmp_path / name).read_bytes() for name in "123"}) == 1
+
+
+def test_a_cut_or_altered_file_is_refused(tmp_path):
+    good, path = (FILES / "version1.ogp").read_bytes(), tmp_path / "p.ogp"
+    for at in [*range(8, 60), *range(60, len(good), 97), len(good) - 1]:
+        for data in (good[:at], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :], good + b"\0"):
+            path.write_bytes(data)
+            with pytest.raises(opgraph.Error, match="checksum does not match"):
+                opgraph.load(path)
+
+
+def test_a_newer_version_is_named(tmp_path):
+    body = b"\x89OGP\r\n\x1a\n" + struct.pack("<IQ", 2, 0) + b"anything"
+    (tmp_path / "p.ogp").write_bytes(body + hashlib.sha256(body).digest())
+    with pytest.raises(
+        opgraph.Error, match="is a version 2 plan file, and this opgraph reads up to version 1"
+    ):
+        opgraph.load(tmp_path / "p.ogp")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("version1.og", "is not a plan file"), ("none.ogp", "No such file"), (".", "cannot read")],
+)
+def test_other_files_are_named(name, message):
+    with pytest.raises(opgraph.Error, match=message):
+        opgraph.load(FILES / name)
+
+
+@pytest.mark.parametrize("instruction", [Instruction("exit", ("s",)), Instruction("sqrt", ("s); x(",))])
+def test_a_formula_holds_only_known_words(plan, tmp_path, instruction):
+    index = next(i for i, step in enumerate(plan.steps) if isinstance(step.head, steps.Product))
+    changed = (
+        *plan.steps[:index],
+        replace(plan.steps[index], formula=(instruction,)),
+        *plan.steps[index + 1 :],
+    )
+    with pytest.raises(opgraph.Error, match=r"is not a valid plan file: .* has a bad"):
+        reopened(replace(plan, steps=changed), tmp_path)
+
+
+def test_a_failed_save_leaves_the_old_file(plan, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "p.ogp").write_bytes(b"old")
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(opgraph.Error, match="No space left"):
+        plan.save(tmp_path / "p.ogp")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("p.ogp", b"old")]
