@@ -15,7 +15,7 @@ from opgraph.cli.terminal import duration, say, say_json
 SECONDS = 1.0  # how long to measure when the number of calls is not given
 
 
-@click.command()
+@click.command(short_help="Measure latency and throughput.")
 @graph_argument
 @input_options
 @click.option(

@@ -9,6 +9,7 @@ import click
 
 from opgraph.cli.loading import build_engine, check_target, has_weights, is_plan, load_plan, read_graph
 from opgraph.cli.options import PATH, engine_options, graph_argument, json_option, weight_options
+from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, note, say, say_json
 from opgraph.errors import Error, Place
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from opgraph.plan import Plan
 
 
-@click.command()
+@click.command(short_help="Print a graph's fused steps, or save its plan.")
 @graph_argument
 @click.option("-o", "--output", type=PATH, help="Write the plan, with its weights, to an .ogp file.")
 @click.option(
@@ -83,6 +84,7 @@ def _listing(plan: Plan, emit: str) -> str:
         from opgraph.plantext import plan_text
 
         return plan_text(plan)
+    require_our_runtime()
     from runtime.cudnn.listing import listing
 
     return listing(plan)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import platform
 from pathlib import Path
 
@@ -10,13 +9,13 @@ import click
 
 import opgraph
 from opgraph.cli.options import json_option
+from opgraph.cli.shadowing import OURS, imported_runtime, runtime_in
 from opgraph.cli.terminal import say, say_json, say_table
 
 _PACKAGES = ("numpy", "ml-dtypes", "lark", "jsonschema", "safetensors", "click", "rich")
-_OURS = Path(opgraph.__file__).resolve().parent.parent / "runtime"
 
 
-@click.command()
+@click.command(short_help="Show versions, and what is missing.")
 @json_option
 def doctor(as_json: bool) -> None:
     """Shows versions, and says what is missing or in the way.
@@ -30,14 +29,14 @@ def doctor(as_json: bool) -> None:
     found["pillow"] = _version("pillow") or "not installed; photos need the extra opgraph[photos]"
     problems = [f"{name} is not installed: install opgraph again" for name, v in versions.items() if not v]
 
-    imported, nearby = _imported_runtime(), _runtime_in(Path.cwd())
-    for other in dict.fromkeys(path for path in (imported, nearby) if path and path != _OURS):
+    imported, nearby = imported_runtime(), runtime_in(Path.cwd())
+    for other in dict.fromkeys(path for path in (imported, nearby) if path and path != OURS):
         whom = "every program" if other == imported else "Python programs started in this folder"
         problems.append(f"{other} hides opgraph's runtime package from {whom}: rename it")
     device = gpu_fault = None
     if imported is None:
         problems.append("the runtime package is not installed: install opgraph again")
-    elif imported == _OURS and all(versions.values()):
+    elif imported == OURS and all(versions.values()):
         from runtime import device as machine
 
         found |= machine.survey()
@@ -64,19 +63,3 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _imported_runtime() -> Path | None:
-    """What `import runtime` gives in this process, found without running it."""
-    spec = importlib.util.find_spec("runtime")
-    if spec is None or spec.origin is None:
-        return None
-    origin = Path(spec.origin).resolve()
-    return origin.parent if origin.stem == "__init__" else origin
-
-
-def _runtime_in(folder: Path) -> Path | None:
-    """What `import runtime` gives a script in `folder`, which comes first on that script's path."""
-    if (folder / "runtime" / "__init__.py").is_file():
-        return (folder / "runtime").resolve()
-    return (folder / "runtime.py").resolve() if (folder / "runtime.py").is_file() else None

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from opgraph.plan import Plan
 
 
-@click.command()
+@click.command(short_help="Say how each step is cut, and what runs it.")
 @graph_argument
 @weight_options
 @engine_options()

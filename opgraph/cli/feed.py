@@ -13,7 +13,7 @@ import numpy as np
 from opgraph import photos
 from opgraph.cli import datafiles
 from opgraph.cli.datafiles import Data
-from opgraph.errors import Diagnostic, Error, Place, did_you_mean
+from opgraph.errors import Diagnostic, Error, Place, did_you_mean, printable
 from opgraph.plan import Plan
 from opgraph.sizes import Size, concrete, evaluate, named, names_in, solve
 from opgraph.types import DTYPES, INTEGERS, LIMITS, Arrays, saturate
@@ -157,8 +157,8 @@ def _opened(plan: Plan, argument: str, limit: int | None, option: str) -> dict[s
         holds = f"it holds {', '.join(list(arrays)[:10]) or 'nothing'}"
         raise Error(f"has no array named {name or ' or '.join(inputs)}", Place(str(path)), holds)
     if name is None:
-        message = f"say which input takes {argument!r}, as NAME=PATH; the inputs are {inputs}"
-        raise click.BadParameter(message, param_hint=f"'{option}'")
+        message = f"say which input takes {argument!r}, as NAME=PATH; the inputs are {', '.join(inputs)}"
+        raise click.BadParameter(printable(message), param_hint=f"'{option}'")
     if not photos.names_photos(path):
         return {name: datafiles.of_npy(path)}
     type = plan.graph.types[name]

@@ -11,6 +11,7 @@ import click
 
 import opgraph
 from opgraph import resources
+from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, note, progress
 from opgraph.errors import Error, Place
 
@@ -76,11 +77,9 @@ def load_plan(
 
 
 def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:
+    require_our_runtime()
     import runtime
 
-    if not hasattr(runtime, "Engine"):
-        message = f"{runtime.__file__ or 'a folder named runtime'} hides opgraph's runtime package"
-        raise Error(message, hint="rename it, or run from another folder")
     with progress("tuning kernels" if options["tune"] else "building kernels") as report:
         return runtime.Engine(plan, progress=report, **options)
 

@@ -11,6 +11,7 @@ import click
 
 from opgraph.cli.loading import check_target, is_plan, load_plan, read_graph, weights_file
 from opgraph.cli.options import PATH, device_option, graph_argument, json_option, weight_options
+from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, progress, say, say_json
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 BATCH = 4  # calibration holds every step's result for a whole batch
 
 
-@click.command()
+@click.command(short_help="Make an int8 graph from a float one.")
 @graph_argument
 @click.option(
     "--data",
@@ -52,6 +53,7 @@ def quantize(
     from opgraph.cli.feed import open_feed
     from opgraph.weights import bind
 
+    require_our_runtime()
     graph = load_plan(source, weights, dims)[0].graph if is_plan(source) else read_graph(source, dims)
     beside = output.with_suffix(".safetensors") if output.name else output
     read = [source, weights_file(graph, weights), *(Path(d.partition("=")[2] or d) for d in data)]

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from runtime import Engine
 
 
-@click.command()
+@click.command(short_help="Run a graph on arrays or photos.")
 @graph_argument
 @input_options
 @click.option("--random", is_flag=True, help="Fill missing inputs and weights with seeded values.")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opgraph import Graph
 
 
-@click.command()
+@click.command(short_help="Report every error in graphs and weights.")
 @click.argument("sources", metavar="GRAPH...", type=PATH, nargs=-1, required=True)
 @weight_options
 @json_option
@@ -43,7 +43,7 @@ def check(sources: tuple[Path, ...], weights: Path | None, dims: dict[str, int],
         raise click.exceptions.Exit(1)
 
 
-@click.command()
+@click.command(short_help="Print a graph in its canonical form.")
 @graph_argument
 @click.option("--to", type=click.Choice(["og", "json"]), help="The form to print. Default: the file's own.")
 @click.option("-w", "--write", is_flag=True, help="Rewrite the file in place.")

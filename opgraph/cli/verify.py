@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from opgraph.verify import OutputReport, StepReport
 
 
-@click.command()
+@click.command(short_help="Check each step against real-number arithmetic.")
 @graph_argument
 @input_options
 @weight_options
