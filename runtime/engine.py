@@ -90,7 +90,9 @@ def execute(
 ) -> dict[str, Any]:
     """Runs a plan, or a plan or graph file, with `Engine`'s options. The last eight engines are kept."""
     if unknown := options.keys() - Options.__dataclass_fields__.keys():
-        raise Error(f"execute has no option {min(unknown)}", hint=f"it has {', '.join(Options.__annotations__)}")
+        raise Error(
+            f"execute has no option {min(unknown)}", hint=f"it has {', '.join(Options.__annotations__)}"
+        )
     options["backends"] = _names(options.get("backends"))
     key = (_identity(plan), device, Options(**options))
     if (engine := _engines.get(key)) is None:
@@ -110,7 +112,9 @@ def _identity(plan: Plan | str | os.PathLike[str]) -> object:
     if isinstance(plan, Plan):
         return plan
     if not isinstance(plan, str | os.PathLike):
-        raise Error(f"execute takes a Plan or a path, not {type(plan).__name__}", hint="call opgraph.compile first")
+        raise Error(
+            f"execute takes a Plan or a path, not {type(plan).__name__}", hint="call opgraph.compile first"
+        )
     state = _file_state(plan)
     if (files := _weights_files.get(state)) is None:
         graph = None if os.fspath(plan).lower().endswith(".ogp") else opgraph.read(plan)

@@ -21,7 +21,9 @@ class HostExecutor:
         self.program = Program(plan)
         self.device_name = f"CPU ({platform.machine()})"
 
-    def __call__(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, stream: Any) -> dict[str, Any]:
+    def __call__(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, stream: Any
+    ) -> dict[str, Any]:
         plan = self.plan
         ports.check_names(plan, inputs, out)
         if stream is not None:
@@ -34,11 +36,15 @@ class HostExecutor:
         dims = ports.check_arrays(plan, inputs, out)
         ports.check_overlaps(plan, inputs, out)
         try:
-            results = self.program.run({p.tensor: ports.logical(inputs[p.name], p) for p in plan.inputs}, dims)
+            results = self.program.run(
+                {p.tensor: ports.logical(inputs[p.name], p) for p in plan.inputs}, dims
+            )
             outputs = {p.name: ports.outward(results[p.tensor], p) for p in plan.outputs}
             for name, array in out.items():
                 np.copyto(array, outputs[name])
-            return {name: out[name] if name in out else np.asarray(a, order="C") for name, a in outputs.items()}
+            return {
+                name: out[name] if name in out else np.asarray(a, order="C") for name, a in outputs.items()
+            }
         except MemoryError as error:
             raise Error(f"out of memory on the CPU: {error}", hint="use a smaller batch") from None
 

@@ -138,4 +138,4 @@ class _Addresses:
 def _overlap(a: Any, b: Any) -> bool:
     if not a.size or not b.size:
         return False
-    return bool(np.may_share_memory(np.asarray(_Addresses(a)), np.asarray(_Addresses(b)), max_work=10_000))  # type: ignore[call-overload]
+    return bool(np.may_share_memory(np.asarray(_Addresses(a)), np.asarray(_Addresses(b)), max_work=10_000))  # type: ignore[arg-type]

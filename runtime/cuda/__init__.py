@@ -1,0 +1,1 @@
+"""The `cuda` back end: our own kernels, compiled with NVRTC for each problem."""

@@ -1,0 +1,25 @@
+// Any product, one result a thread, with no tensor cores. For groups too thin to fill a tile.
+#include "gather.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) direct(const __grid_constant__ Args args) {
+    await_inputs();
+    const Index thread = thread_index<Index>();
+    if (thread >= Result::PRODUCT) return;
+    Index at[AXES];
+    Result::split(thread, at);
+    const Sum offset = w_offset(args, at);
+    Sum sum[1] = {};
+    constexpr int UNROLLED = TERMS <= 32 * RUN ? 32 : 2;
+#pragma unroll UNROLLED
+    for (Index term = 0; term < TERMS; term += RUN) {
+        Summed::split(term, at + RANK);
+        const auto xs = gather<RUN>(args, at);
+        const auto ws = W::load<RUN>(W::address(args, at));
+        UNROLL for (int i = 0; i < RUN; i++) {
+            const Sum x = xs.get<Sum>(i), w = ws.get<Sum>(i);
+            if constexpr (IS_BYTE<T>) sum[0] += (x - X_OFFSET) * (w - offset);
+            else sum[0] = fmaf(x, w, sum[0]);
+        }
+    }
+    finish<Formula>(args, at, sum, 1);
+}

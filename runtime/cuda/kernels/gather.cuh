@@ -1,0 +1,31 @@
+// Any product as one sum: result[i…] = Σ over k… of (X[i…, k…] - X_OFFSET) * (W[i…, k…] - w_offset[i…]).
+//
+// An index holds the result's axes, then the summed ones. X and W have a stride for each, often 0. X may also
+// be an image. Its pixel on spatial axis a is (Pixel<a> · index + Start[a]) / Divisor[a], which must be whole
+// and inside `Image`, or else X is X_FILL. A divisor is the stride of a transposed conv.
+#pragma once
+#include "problem.cuh"
+
+using T = X::Element;
+using Sum = Either<IS_BYTE<T>, int, float>;
+constexpr int RANK = Result::COUNT, AXES = RANK + Summed::COUNT;
+
+// A run of X along the last summed axis.
+template <int N> DEVICE Pack<T, N> gather(const Args& args, const Index* at) {
+    const Index pixels[3] = {Pixel0::dot(at), Pixel1::dot(at), Pixel2::dot(at)};
+    const X::Bits* from = X::address(args, at);
+    bool inside = true;
+    UNROLL for (int a = 0; a < 3; a++) {
+        const Index scaled = pixels[a] + (Index)Start::at(a), divisor = Divisor::at(a);
+        inside &= scaled >= 0 && scaled < Image::at(a) * divisor && scaled % divisor == 0;
+        from += scaled / divisor * (Index)ImageStrides::at(a);
+    }
+    if (inside) return X::load<N>(from);
+    Pack<T, N> fill = {};
+    UNROLL for (int i = 0; i < N; i++) fill.set_bits(i, (u32)X_FILL);
+    return fill;
+}
+
+DEVICE int w_offset(const Args& args, const Index* at) {
+    return W_OFFSETS ? WOffset::load<1>(WOffset::address(args, at)).get<int>(0) : W_OFFSET;
+}

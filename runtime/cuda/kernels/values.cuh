@@ -1,0 +1,109 @@
+// The dtypes, short runs of them in registers, and the instructions of a formula.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+struct f8 { u8 bits; };
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#include "ptx.cuh"
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+template <class T> constexpr bool IS_BYTE = SAME<T, i8> || SAME<T, u8>;
+template <class T> constexpr bool IS_INTEGER = IS_BYTE<T> || SAME<T, i32>;
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> DEVICE constexpr T most(T a, T b) { return a < b ? b : a; }
+
+// f8 is e4m3. Its bits, moved into an f16, are its value over 256. These two need no particular GPU.
+DEVICE float f8_to_float(u32 bits) {
+    if ((bits & 0x7f) == 0x7f) return __uint_as_float(0x7fc00000);
+    return f16_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.f;
+}
+
+DEVICE u32 float_to_f8(float v) {
+    if (v != v) return 0;
+    const float size = fminf(fabsf(v), 448.f);
+    const u32 bits = __float_as_uint(size), sign = __float_as_uint(v) >> 31 << 7;
+    if (size < 0.015625f) return sign | (__float_as_uint(size + 16384.f) & 15);  // whole steps of 2^-9
+    return sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3));
+}
+
+// N elements in whole registers. Indices must be known at compile time.
+template <class T, int N> struct Pack {
+    static constexpr int BITS = 8 * sizeof(T), PER_WORD = 32 / BITS, WORDS = (N + PER_WORD - 1) / PER_WORD;
+    u32 words[WORDS];
+
+    DEVICE u32 bits(int i) const { return words[i / PER_WORD] >> i % PER_WORD * BITS & ~0u >> (32 - BITS); }
+
+    // The element must still be zero.
+    DEVICE void set_bits(int i, u32 bits) { words[i / PER_WORD] |= (bits & ~0u >> (32 - BITS)) << i % PER_WORD * BITS; }
+
+    template <class V> DEVICE V get(int i) const {
+        if constexpr (IS_BYTE<T> && SAME<V, float>) {
+            // The byte becomes the low bits of 2^23. A conversion instruction has an eighth of the rate.
+            constexpr u32 FLIP = SAME<T, i8> ? 0x80808080 : 0;
+            const u32 placed = __byte_perm(words[i / 4] ^ FLIP, 0x4b000000, 0x7440 + i % 4);
+            return __uint_as_float(placed) - (FLIP ? 8388736.f : 8388608.f);
+        } else if constexpr (IS_INTEGER<T>) return (V)(T)bits(i);
+        else if constexpr (SAME<T, f32>) return __uint_as_float(bits(i));
+        else if constexpr (SAME<T, bf16>) return __uint_as_float(bits(i) << 16);
+        else if constexpr (SAME<T, f16>) return f16_to_float(bits(i));
+        else return f8_to_float(bits(i));
+    }
+
+    // Floats are rounded and saturated. Integers must fit.
+    template <class V> static DEVICE Pack of(const V (&v)[N]) {
+        Pack pack = {};
+        if constexpr (SAME<V, float> && (IS_BYTE<T> || BITS == 16)) {
+            UNROLL for (int i = 0; i < N; i += PER_WORD) {
+                const auto at = [&](int j) { return v[least(i + j, N - 1)]; };
+                u32& word = pack.words[i / PER_WORD];
+                if constexpr (IS_BYTE<T>) word = pack_bytes<SAME<T, i8>>(at(0), at(1), at(2), at(3));
+                else word = SAME<T, f16> ? pack_f16(at(0), at(1)) : pack_bf16(at(0), at(1));
+            }
+        } else {
+            UNROLL for (int i = 0; i < N; i++) {
+                if constexpr (!SAME<V, float>) pack.set_bits(i, v[i]);
+                else if constexpr (SAME<T, i32>) pack.set_bits(i, __float2int_rn(v[i]));
+                else if constexpr (SAME<T, f8>) pack.set_bits(i, float_to_f8(v[i]));
+                else pack.set_bits(i, __float_as_uint(v[i]));
+            }
+        }
+        return pack;
+    }
+};
+
+// The instructions of opgraph/steps.py. Kernels are compiled with --fmad=false, so each rounds once.
+DEVICE float op_fma(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE float op_add(float a, float b) { return a + b; }
+DEVICE float op_sub(float a, float b) { return a - b; }
+DEVICE float op_mul(float a, float b) { return a * b; }
+DEVICE float op_div(float a, float b) { return a / b; }
+DEVICE float op_min(float a, float b) { return min_or_nan(a, b); }
+DEVICE float op_max(float a, float b) { return max_or_nan(a, b); }
+DEVICE float op_sqrt(float a) { return sqrtf(a); }
+DEVICE float op_round(float a) { return rintf(a); }
+DEVICE float op_leaky_relu(float a, float b) { return a < 0 ? a * b : a; }
+DEVICE float op_sigmoid(float a) { return 1.f / (1.f + expf(-a)); }
+DEVICE float op_tanh(float a) { return tanhf(a); }
+DEVICE float op_silu(float a) { return a * op_sigmoid(a); }
+DEVICE float op_gelu(float a) { return 0.5f * a * erfcf(-0.70710678f * a); }
+DEVICE float op_gelu_tanh(float a) { return a * op_sigmoid(a * fmaf(0.07135482f * a, a, 1.59576912f)); }
+DEVICE int op_add(int a, int b) { return (u32)a + (u32)b; }
+DEVICE int op_sub(int a, int b) { return (u32)a - (u32)b; }
+DEVICE int op_mul(int a, int b) { return (u32)a * (u32)b; }
+DEVICE int op_max(int a, int b) { return most(a, b); }

@@ -1,0 +1,1 @@
+"""The `cudnn` back end: steps as cuDNN frontend graphs."""

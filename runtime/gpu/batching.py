@@ -1,0 +1,54 @@
+"""Rounds batch sizes up to a few buckets, since every new size costs a build."""
+
+from __future__ import annotations
+
+from opgraph.plan import Plan
+from opgraph.sizes import Symbolic, named, names_in
+from opgraph.steps import Concat, Product, Softmax, Step
+
+
+def batch_name(plan: Plan) -> str | None:
+    """The named size, if there is one, along which rows never mix, so that spare rows do no harm."""
+    for name in plan.dims:
+        shapes = [tensor.shape for tensor in plan.tensors.values() if name in names_in(*tensor.shape)]
+        leads = all(_is_multiple(shape[0], name) and name not in names_in(*shape[1:]) for shape in shapes)
+        if shapes and leads and all(_keeps_rows(plan, step, name) for step in plan.steps):
+            return name
+    return None
+
+
+def bucket(size: int, built_ahead: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16, 24…; or the size built ahead, if that is at most twice as large."""
+    if size <= built_ahead <= 2 * size or size <= 4:
+        return built_ahead if size <= built_ahead <= 2 * size else size
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def _is_multiple(size: object, name: str) -> bool:
+    return isinstance(size, Symbolic) and isinstance(size // named(name), int)
+
+
+def _keeps_rows(plan: Plan, step: Step, name: str) -> bool:
+    def batched(tensor: str) -> bool:
+        return name in names_in(*plan.tensors[tensor].shape)
+
+    rank, head = len(plan.tensors[step.result].shape), step.head
+    if not batched(step.result):
+        return not any(map(batched, step.reads))
+    # A fixed size that was matched with the batch size would not grow with it.
+    for tensor, trailing in ((o.tensor, o.trailing) for o in step.operands):
+        shape = plan.tensors[tensor].shape
+        if (len(shape) + trailing == rank and shape[:1] not in ((), (1,))) != batched(tensor):
+            return False
+    if any(name in names_in(c.left, c.right) and c.relation == "==" for c in plan.conditions):
+        return False
+    if isinstance(head, Softmax | Concat):
+        return head.axis != 0
+    if isinstance(head, Product):
+        x, w = step.sources
+        stacked = head.form == "matmul" and len(plan.tensors[w].shape) == rank > 2
+        return (
+            head.form != "conv_weight_grad" and (stacked or not batched(w)) and len(plan.tensors[x].shape) > 1
+        )
+    return True

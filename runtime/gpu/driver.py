@@ -1,0 +1,285 @@
+"""Memory, streams, graphs and launches. All that touches CuPy or the CUDA driver is here."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+from cupy_backends.cuda.libs import nvrtc
+
+from opgraph.errors import Error
+from runtime.gpu.candidates import Target
+
+if TYPE_CHECKING:
+    from runtime.cuda.launch import TensorMap
+
+Array = cupy.ndarray
+OutOfMemory = cupy.cuda.memory.OutOfMemoryError
+CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+get_device, set_device = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
+current_stream = cupy.cuda.get_current_stream
+
+
+def current_target() -> Target:
+    return _target(get_device())
+
+
+@functools.cache
+def _target(device: int) -> Target:
+    found = cupy.cuda.runtime.getDeviceProperties(device)
+    capability, shared = found["major"] * 10 + found["minor"], found["sharedMemPerBlockOptin"]
+    return Target(
+        found["name"].decode(), capability, found["multiProcessorCount"], shared, nvrtc.getVersion()
+    )
+
+
+def driver_version() -> str:
+    version = cupy.cuda.runtime.driverGetVersion()
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def device_count() -> int:
+    return cupy.cuda.runtime.getDeviceCount()
+
+
+def free_memory() -> int:
+    return cupy.cuda.runtime.memGetInfo()[0]
+
+
+def reserve(nbytes: int) -> Any:
+    """Memory outside CuPy's pool, with its address as `.ptr`. Freeing it waits for the kernels that use it."""
+    for last_try in (False, True):
+        try:
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(nbytes, 1)), 0)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status != 2:
+                raise
+            if last_try:
+                raise OutOfMemory(nbytes, 0) from None
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+def scratch_pool() -> Callable[[int], Any]:
+    """An allocator for the tuner's short-lived buffers. Its memory goes when it does."""
+    return cupy.cuda.MemoryPool(lambda nbytes: reserve(nbytes)).malloc
+
+
+def upload(address: int, values: np.ndarray, stream: Any) -> None:
+    values = np.ascontiguousarray(values)
+    cupy.cuda.runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, 1, stream.ptr)
+    stream.synchronize()
+
+
+def fill(address: int, byte: int, nbytes: int, stream: Any) -> None:
+    cupy.cuda.runtime.memsetAsync(address, byte, nbytes, stream.ptr)
+
+
+def wrap(memory: Any, offset: int, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """An array on `memory`. The offset and strides count bytes."""
+    return cupy.ndarray(tuple(shape), _held_as(dtype), memory + offset, tuple(strides))
+
+
+def empty(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], nbytes: int) -> Any:
+    return cupy.ndarray(shape, _held_as(dtype), cupy.cuda.alloc(nbytes), strides)
+
+
+@functools.cache
+def _held_as(dtype: np.dtype) -> np.dtype:
+    """CuPy has no float8, so f8 is held as its bytes."""
+    return np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype
+
+
+def bits(array: Any) -> Any:
+    """The same memory as unsigned integers, which CuPy can copy and compare whatever the dtype."""
+    return array.view(f"u{array.itemsize}")
+
+
+def to_device(array: np.ndarray) -> Any:
+    """A copy with the same order of axes in memory."""
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    copy = cupy.asarray(np.asarray(bits(array).transpose(order), order="C"))
+    return copy.transpose(np.argsort(order).tolist()).view(_held_as(array.dtype))
+
+
+def to_host(array: Any, dtype: np.dtype) -> np.ndarray:
+    return bits(array).get(order="C").view(dtype)
+
+
+def adopt(value: Any) -> Any:
+    """Another library's GPU array as CuPy's, with no copy, ordered before the current stream."""
+    return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+
+
+def copy(to: Any, source: Any) -> None:
+    cupy.copyto(bits(to), bits(source))
+
+
+_flag_unequal = cupy.ElementwiseKernel(
+    "T a, T b", "raw int32 flag", "if (a != b) flag[0] = 1", "flag_unequal"
+)
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    flag = cupy.zeros(1, np.int32)
+    _flag_unequal(bits(a), bits(b), flag)
+    return not flag.get()[0]
+
+
+def new_stream() -> Any:
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def new_event() -> Any:
+    return cupy.cuda.Event(disable_timing=True)
+
+
+def as_stream(stream: Any) -> Any:
+    """CuPy's stream for one of CuPy's or PyTorch's, or for a raw handle."""
+    if isinstance(stream, cupy.cuda.stream._BaseStream):
+        return stream
+    handle = (
+        stream.__cuda_stream__()[1]
+        if hasattr(stream, "__cuda_stream__")
+        else getattr(stream, "cuda_stream", stream)
+    )
+    if not isinstance(handle, int) or isinstance(handle, bool):
+        raise Error(f"stream must be a CUDA stream or its handle, not {type(stream).__name__}")
+    return cupy.cuda.Stream.from_external(_Handle(handle)) if handle else cupy.cuda.Stream.null
+
+
+class _Handle(int):
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
+
+def capture(launches: Sequence[Callable[[int], None]], stream: Any) -> Callable[[int], None]:
+    """One call that replays all of `launches` as a CUDA graph."""
+    stream.begin_capture()
+    try:
+        for launch in launches:
+            launch(stream.ptr)
+    finally:
+        graph = stream.end_capture()
+    graph.upload(stream)
+    return lambda on: cupy.cuda.runtime.graphLaunch(graph.graphExec, on)
+
+
+def time_each(call: Callable[[], object], repeats: int) -> list[float]:
+    """Seconds that each call takes on the current stream, when they run back to back."""
+    events = [cupy.cuda.Event() for _ in range(repeats + 1)]
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    events[-1].synchronize()
+    return [cupy.cuda.get_elapsed_time(*pair) / 1000 for pair in itertools.pairwise(events)]
+
+
+def time_launches(launches: Sequence[Callable[[int], None]], stream: Any, give_up: float) -> float:
+    """Seconds for `launches`, replayed from a graph. One run must do if it takes more than `give_up`."""
+    once = time_each(lambda: [launch(stream.ptr) for launch in launches], 1)[0]
+    if once > give_up + 1e-4:
+        return once
+    copies = max(1, min(20, int(1e-3 / max(once, 1e-6))))
+    replay = capture([*launches] * copies, stream)
+    return statistics.median(time_each(lambda: replay(stream.ptr), 6)[1:]) / copies
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Makes `device` current, and turns CUDA's exceptions into ours."""
+    before = get_device()
+    set_device(device)
+    try:
+        yield
+    except OutOfMemory as error:
+        raise Error(f"out of GPU memory: {error}", hint="use a smaller batch") from None
+    except CUDA_ERRORS as error:
+        raise Error(f"the GPU failed: {error}") from None
+    finally:
+        if before != device:
+            set_device(before)
+
+
+def load_function(cubin: bytes, name: str, shared: int) -> Any:
+    module = cupy.cuda.Module()
+    module.load(cubin)
+    function = module.get_function(name)
+    if shared:
+        cupy.cuda.driver.funcSetAttribute(function.ptr, 8, shared)  # the most dynamic shared memory
+    return function
+
+
+# CuPy has no call for launch attributes or tensor maps, so those two go to the driver itself.
+
+
+@functools.cache
+def _cuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+_MAY_START_EARLY = (ctypes.c_uint64 * 9)(6, 1)  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 1
+
+
+def launcher(
+    function: Any, blocks: int, threads: int, shared: int, args: bytes, early: bool
+) -> Callable[[int], None]:
+    """A function of a stream that launches a kernel of one struct argument. `early`: see `await_inputs`."""
+    config = _LaunchConfig(
+        (blocks, 1, 1), (threads, 1, 1), shared, None, ctypes.addressof(_MAY_START_EARLY), early
+    )
+    packed = ctypes.create_string_buffer(args, len(args) + 128)  # room for the struct's padding
+    call = (
+        ctypes.byref(config),
+        ctypes.c_void_p(function.ptr),
+        (ctypes.c_void_p * 1)(ctypes.addressof(packed)),
+        None,
+    )
+    launch_kernel = _cuda().cuLaunchKernelEx
+
+    def launch(stream: int, _alive: object = (function, packed)) -> None:
+        config.stream = stream
+        if status := launch_kernel(*call):
+            raise Error(f"a kernel failed to launch: {cupy.cuda.driver.CUDADriverError(status)}")
+
+    return launch
+
+
+def encode_tensor_map(map: TensorMap, address: int) -> bytes:
+    room = ctypes.create_string_buffer(128 + 64)
+    at = -(-ctypes.addressof(room) // 64) * 64
+    view, rank = map.view, map.view.rank
+
+    def array(kind: Any, values: Sequence[int]) -> Any:
+        return (kind * len(values))(*values)
+
+    start = (ctypes.c_void_p(at), 0, rank, ctypes.c_void_p(address))
+    sizes = (array(ctypes.c_uint64, view.shape), array(ctypes.c_uint64, view.strides[1:]))
+    swizzle = {32: 1, 64: 2, 128: 3}.get(map.box[0], 0)
+    end = (array(ctypes.c_uint32, map.steps or [1] * rank), 0, swizzle, 2, 0)
+    if map.corners:
+        corners = (array(ctypes.c_int, corner) for corner in map.corners)
+        status = _cuda().cuTensorMapEncodeIm2col(*start, *sizes, *corners, *map.box, *end)
+    else:
+        status = _cuda().cuTensorMapEncodeTiled(*start, *sizes, array(ctypes.c_uint32, map.box), *end)
+    if status:
+        raise Error(f"the driver refuses the tensor map {map}: {cupy.cuda.driver.CUDADriverError(status)}")
+    return ctypes.string_at(at, 128)

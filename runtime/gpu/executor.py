@@ -1,0 +1,250 @@
+"""Runs calls on the GPU: finds the program that fits the caller's arrays, and launches it."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.plan import Plan, Port
+from opgraph.sizes import concrete
+from opgraph.types import DTYPES
+from runtime import ports
+from runtime.cache import Recent
+from runtime.gpu import driver
+from runtime.gpu.batching import batch_name, bucket
+from runtime.gpu.buffers import Order, channels_last, dense_strides, order_of, row_major
+from runtime.gpu.context import ContextPool
+from runtime.gpu.layout import lay_out
+from runtime.gpu.loader import Constants
+from runtime.gpu.program import build
+from runtime.options import Options, Placement
+
+MAX_PROGRAMS = 8
+MAX_ROUTES = 256
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How to run calls whose arrays have certain shapes, strides, dtypes and alignment."""
+
+    program: tuple  # the key of its pool
+    stand_ins: tuple[int, ...]  # the ports whose arrays are copied through the context's own
+    fresh: tuple[
+        tuple[int, tuple], ...
+    ]  # the outputs to allocate: each one's port, and `driver.empty`'s arguments
+    apart: set[tuple[int, ...]]  # pointers at which the arrays were found not to overlap
+
+
+class GpuExecutor:
+    def __init__(
+        self, plan: Plan, options: Options, device: int | None, progress: Callable[[int, int], None] | None
+    ) -> None:
+        self.plan, self.options, self.progress = plan, options, progress
+        self.device = driver.get_device() if device is None else device
+        if self.device >= driver.device_count():
+            raise Error(f"there is no cuda:{device}: this machine has {driver.device_count()} GPUs")
+        self.ports = plan.inputs + plan.outputs
+        self.batch = batch_name(plan)
+        self.constants = Constants()
+        self.pools: Recent[tuple, ContextPool] = Recent(MAX_PROGRAMS)
+        self.routes: dict[tuple, _Route] = {}
+        self.building = threading.Lock()
+        with driver.on_device(self.device):
+            self.target = driver.current_target()
+            program = self._pool(self._program_key(plan.dims, {})).program
+        self.device_name = self.target.name
+        self.placements = program.placements
+        plan.cache.update(program.cache)
+
+    def explain(self) -> list[Placement]:
+        return list(self.placements)
+
+    def __call__(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, stream: Any
+    ) -> dict[str, Any]:
+        plan = self.plan
+        try:
+            arrays = [inputs[port.name] for port in plan.inputs]
+            arrays += [out.get(port.name) if out else None for port in plan.outputs]
+            given = [array for array in arrays if array is not None]
+            well_named = len(given) == len(inputs) + len(out or ())
+        except (KeyError, TypeError, AttributeError, IndexError, ValueError):
+            well_named = False
+        if not well_named:
+            ports.check_names(plan, inputs, out)
+            raise Error("an input or an out= array is None")
+        with driver.on_device(self.device):
+            if stream is None:
+                return self._call(arrays, given, driver.current_stream())
+            with driver.as_stream(stream) as current:
+                return self._call(arrays, given, current)
+
+    def _call(self, arrays: list[Any], given: list[Any], stream: Any) -> dict[str, Any]:
+        if not given or not all(type(array) is driver.Array for array in given):
+            if not any(map(ports.is_on_gpu, given)):
+                return self._from_host(arrays, stream)
+            arrays = [
+                array if array is None else self._adopted(array, port)
+                for array, port in zip(arrays, self.ports, strict=True)
+            ]
+        self._run(arrays, stream)
+        first = len(self.plan.inputs)
+        return {port.name: array for port, array in zip(self.plan.outputs, arrays[first:], strict=True)}
+
+    def _run(self, arrays: list[Any], stream: Any) -> None:
+        """Launches the program, and puts new arrays where `arrays` has None."""
+        key = tuple(
+            [
+                a if a is None else (a.shape, a.strides, a.dtype, a.data.ptr & 15, a.data.device_id)
+                for a in arrays
+            ]
+        )
+        route = self.routes.get(key) or self._route(key, arrays)
+        pool = self.pools.get(route.program) or self._pool(route.program)
+        if len(route.fresh) < len(self.plan.outputs):
+            self._check_overlaps(route, arrays)
+        for index, layout in route.fresh:
+            arrays[index] = driver.empty(*layout)
+        pointers = [array.data.ptr for array in arrays]
+        context = pool.borrow(stream)
+        try:
+            copies = []
+            for index in route.stand_ins:
+                own, theirs = context.stand_in(index), ports.logical(arrays[index], self.ports[index])
+                pointers[index] = own.data.ptr
+                own = own[: len(theirs)] if own.ndim else own
+                if index < len(self.plan.inputs):
+                    driver.copy(own, theirs)
+                else:
+                    copies.append((theirs, own))
+            for launch in context.bound(tuple(pointers)):
+                launch(stream.ptr)
+            for theirs, own in copies:
+                driver.copy(theirs, own)
+        finally:
+            pool.give_back(context, stream)
+
+    def _from_host(self, arrays: list[Any], stream: Any) -> dict[str, Any]:
+        given_inputs, given_out = self._by_name(arrays)
+        inputs = {name: ports.host_array(value, f"input {name}") for name, value in given_inputs.items()}
+        out = {name: ports.host_out(value, name) for name, value in given_out.items()}
+        ports.check_arrays(self.plan, inputs, out)
+        ports.check_overlaps(self.plan, inputs, out)
+        arrays = [*map(driver.to_device, inputs.values()), *[None] * len(self.plan.outputs)]
+        self._run(arrays, stream)
+        results = {}
+        for port, array in zip(self.plan.outputs, arrays[len(inputs) :], strict=True):
+            results[port.name] = driver.to_host(array, DTYPES[self.plan.tensors[port.tensor].dtype])
+            if port.name in out:
+                np.copyto(out[port.name], results[port.name])
+        return results | out
+
+    def _by_name(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        named = [(port.name, array) for port, array in zip(self.ports, arrays, strict=True)]
+        first = len(self.plan.inputs)
+        return dict(named[:first]), {name: array for name, array in named[first:] if array is not None}
+
+    def _role(self, port: Port) -> str:
+        return f"{'input' if any(port is each for each in self.plan.inputs) else 'out'} {port.name}"
+
+    def _adopted(self, value: Any, port: Port) -> Any:
+        if type(value) is driver.Array:
+            return value
+        if not ports.is_on_gpu(value):
+            raise Error(f"{self._role(port)} is on the host, but other arrays of this call are on the GPU")
+        try:
+            return driver.adopt(value)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            hint = "f8 goes in and out as uint8" if self.plan.tensors[port.tensor].dtype == "f8" else None
+            raise Error(f"{self._role(port)} cannot be shared with CuPy: {error}", hint=hint) from None
+
+    def _check_overlaps(self, route: _Route, arrays: list[Any]) -> None:
+        pointers = tuple([array.data.ptr for array in arrays if array is not None])
+        if pointers not in route.apart:
+            ports.check_overlaps(self.plan, *self._by_name(arrays))
+            if len(route.apart) >= MAX_ROUTES:
+                route.apart.clear()
+            route.apart.add(pointers)
+
+    def _route(self, key: tuple, arrays: list[Any]) -> _Route:
+        dims = ports.check_arrays(self.plan, *self._by_name(arrays))
+        built = dims | (
+            {self.batch: bucket(dims[self.batch], self.plan.dims[self.batch])} if self.batch else {}
+        )
+        logical = {}
+        for index, (port, array) in enumerate(zip(self.ports, arrays, strict=True)):
+            if array is not None and array.size and array.data.device_id != self.device:
+                raise Error(
+                    f"{self._role(port)} is on cuda:{array.data.device_id}, but the engine is on cuda:{self.device}"
+                )
+            if array is not None:
+                logical[index] = ports.logical(array, port)
+        orders = {
+            self.ports[i].tensor: order
+            for i, a in logical.items()
+            if (order := _dense_order(a, self.ports[i])) is not None
+        }
+        program = self._program_key(built, orders)
+        views = self._pool(program).program.ports
+        stand_ins, fresh = [], []
+        for index, (port, view) in enumerate(zip(self.ports, views, strict=True)):
+            shape = concrete(self.plan.tensors[port.tensor].shape, dims)
+            usable = index not in logical or (port.tensor in orders and not logical[index].data.ptr & 15)
+            if view.size and not (usable and shape == view.shape):
+                stand_ins.append(index)
+            if index not in logical:
+                strides = [stride * view.itemsize for stride in dense_strides(shape, view.order)]
+                axes = channels_last(4) if port.nhwc else row_major(len(shape))
+                layout = (tuple(values[axis] for axis in axes) for values in (shape, strides))
+                fresh.append((index, (DTYPES[view.dtype], *layout, math.prod(shape) * view.itemsize)))
+        if len(self.routes) >= MAX_ROUTES:
+            self.routes.clear()
+        route = self.routes[key] = _Route(program, tuple(stand_ins), tuple(fresh), set())
+        return route
+
+    def _program_key(self, dims: Mapping[str, int], orders: Mapping[str, Order]) -> tuple:
+        """The sizes, and the orders that differ from those that the ports would have anyway."""
+        usual = lay_out(self.plan, dims, {})[0] if orders else {}
+        if all(usual[tensor].is_dense(order) for tensor, order in orders.items()):
+            return tuple(dims.items()), ()
+        inputs = {port.tensor: orders[port.tensor] for port in self.plan.inputs if port.tensor in orders}
+        following = lay_out(self.plan, dims, inputs)[0]
+        unusual = {t: order for t, order in orders.items() if t in inputs or not following[t].is_dense(order)}
+        return tuple(dims.items()), tuple(unusual.items())
+
+    def _pool(self, key: tuple) -> ContextPool:
+        if pool := self.pools.get(key):
+            return pool
+        with self.building:
+            return self.pools.get(key) or self.pools.put(key, self._build(*map(dict, key)))
+
+    def _build(self, dims: dict[str, int], orders: dict[str, Order]) -> ContextPool:
+        program = build(self.plan, dims, orders, self.target, self.options, self.progress)
+        try:
+            return ContextPool(program, self.target, self.constants)
+        except driver.OutOfMemory:
+            if not any(buffer.name == "workspace" for buffer in program.arena.offsets):
+                raise
+        frugal = build(
+            self.plan, dims, orders, self.target, replace(self.options, max_workspace=0), self.progress
+        )
+        return ContextPool(frugal, self.target, self.constants)
+
+
+def _dense_order(array: Any, port: Port) -> Order | None:
+    """The order in which a logical array's elements fill their memory, if they do."""
+    usual = [row_major(array.ndim), *([channels_last(array.ndim)] if array.ndim > 2 else [])]
+    for order in (*(usual[::-1] if port.nhwc else usual), order_of(array.strides)):
+        wanted = dense_strides(array.shape, order)
+        if all(
+            n == 1 or a == b * array.itemsize
+            for n, a, b in zip(array.shape, array.strides, wanted, strict=True)
+        ):
+            return order
+    return None

@@ -1,0 +1,124 @@
+"""Gives every tensor of a plan its view, at fixed sizes.
+
+Images lie channels-last and matrices row-major. Bytes that a product reads or writes have their fastest axis
+padded to 16, and an image that a conv pads with a zero point gets a border that holds it. A reshape or
+transpose is another view of its source, and the parts of a concat are views of its result, where strides can
+say so. A candidate that needs some other layout copies to scratch, and the tuner counts that against it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from opgraph.plan import Plan
+from opgraph.sizes import concrete
+from opgraph.steps import Concat, Move, Pool, Product, Reshape, Step, Transpose
+from runtime.gpu.buffers import Order, View, allocate, channels_last, constant, row_major
+from runtime.gpu.candidates import Problem
+
+
+def lay_out(
+    plan: Plan, dims: Mapping[str, int], given: Mapping[str, Order]
+) -> tuple[dict[str, View], list[Problem]]:
+    """The views by tensor, and the steps on them. `given` has the order of ports that the caller has fixed."""
+    layout = _Layout(plan, dims, given)
+    uses = Counter(name for step in plan.steps for name in set(step.reads))
+    uses.update(port.tensor for port in plan.outputs)
+    problems = []
+    for step in plan.steps:
+        sources, result = tuple(map(layout.view, step.sources)), layout.view(step.result)
+        loaded = [(layout.view(operand.tensor), operand.trailing) for operand in step.operands]
+        operands = tuple(view.expanded(view.rank, more).broadcast(result.shape) for view, more in loaded)
+        problems.append(Problem(step, sources, operands, result, plan.is_exact(step), uses[step.result]))
+    return {port.tensor: layout.view(port.tensor) for port in plan.inputs + plan.outputs}, problems
+
+
+class _Layout:
+    def __init__(self, plan: Plan, dims: Mapping[str, int], given: Mapping[str, Order]) -> None:
+        self.plan = plan
+        self.shapes = {name: concrete(tensor.shape, dims) for name, tensor in plan.tensors.items()}
+        self.makers = {step.result: step for step in plan.steps}
+        self.readers: dict[str, list[Step]] = defaultdict(list)
+        self.ports = {port.tensor for port in plan.inputs + plan.outputs}
+        self.views: dict[str, View] = {}
+        self.orders = {p.tensor: channels_last(4) for p in plan.inputs + plan.outputs if p.nhwc} | dict(given)
+        for step in plan.steps:
+            for name in step.sources:
+                self.readers[name].append(step)
+        for step in plan.steps:
+            self.orders.setdefault(step.result, self._natural_order(step))
+        for step in reversed(plan.steps):
+            if isinstance(step.head, Concat):
+                self._share_with_parts(step, step.head.axis)
+
+    def view(self, name: str) -> View:
+        if name not in self.views:
+            self.views[name] = self._alias(name) or self._new(name)
+        return self.views[name]
+
+    def _order(self, name: str) -> Order:
+        return self.orders.get(name, row_major(len(self.shapes[name])))
+
+    def _natural_order(self, step: Step) -> Order:
+        shape = self.shapes[step.result]
+        if isinstance(step.head, Reshape):  # so that, if it must be a copy, it is one
+            return row_major(len(shape))
+        for other in (step, *self.readers[step.result]):
+            if isinstance(other.head, Pool) or (isinstance(other.head, Product) and other.head.slide):
+                return channels_last(len(shape))
+            if isinstance(other.head, Product):
+                return row_major(len(shape))
+        if isinstance(step.head, Transpose):
+            return tuple(step.head.order.index(axis) for axis in self._order(step.sources[0]))
+        alike = [n for n in step.reads if self.shapes[n] == shape or isinstance(step.head, Concat)]
+        made_first = sorted(alike, key=lambda name: name not in self.makers)
+        return self._order(made_first[0]) if alike else row_major(len(shape))
+
+    def _alias(self, name: str) -> View | None:
+        step = self.makers.get(name)
+        if step is None or name in self.ports:
+            return None
+        if isinstance(step.head, Transpose):
+            return replace(self.view(step.sources[0]).permuted(step.head.order), fill=None)
+        return (
+            self.view(step.sources[0]).reshaped(self.shapes[name]) if isinstance(step.head, Reshape) else None
+        )
+
+    def _new(self, name: str) -> View:
+        dtype, shape, order = self.plan.tensors[name].dtype, self.shapes[name], self._order(name)
+        if name in self.plan.constants:
+            return constant(repr(name), dtype, shape, partial(self.plan.constants.__getitem__, name))
+        if name in self.ports:
+            return allocate(name, dtype, shape, order, is_port=True)
+        margins, fill = self._border(name)
+        in_product = any(isinstance(step.head, Product) for step in (self.makers[name], *self.readers[name]))
+        if dtype in ("i8", "u8") and in_product and shape and (fill is None or order[-1] == 1):
+            margins[order[-1]] = (0, -shape[order[-1]] % 16)
+        return allocate(name, dtype, shape, order, tuple(margins), fill)
+
+    def _border(self, name: str) -> tuple[list[tuple[int, int]], int | None]:
+        shape = self.shapes[name]
+        margins, fill = [(0, 0)] * len(shape), None
+        for step in self.readers[name]:
+            head = step.head
+            if isinstance(head, Product) and head.form == "conv" and head.x_fill and step.sources[0] == name:
+                assert head.slide
+                for axis, pads in enumerate(head.slide.pads(shape[2:], self.shapes[step.sources[1]][2:]), 2):
+                    margins[axis] = (max(margins[axis][0], pads[0]), max(margins[axis][1], pads[1]))
+                    fill = head.x_fill if any(pads) else fill
+        return margins, fill
+
+    def _share_with_parts(self, step: Step, axis: int) -> None:
+        whole, start = self.view(step.result), 0
+        for name in step.sources:
+            part = whole.sliced(axis, start, self.shapes[name][axis])
+            start += part.shape[axis]
+            maker = self.makers.get(name)
+            computed = maker and (isinstance(maker.head, Concat) or not isinstance(maker.head, Move))
+            free = name not in self.views and name not in self.ports and self._border(name)[1] is None
+            fits = self._order(name) == self._order(step.result) and part.alignment(whole.order[-1]) == 16
+            if computed and free and fits:
+                self.views[name] = part

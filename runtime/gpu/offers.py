@@ -1,0 +1,85 @@
+"""Asks the back ends for their candidates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from opgraph.steps import Move, Pool, Product, Softmax
+from runtime.cuda import blocks, depthwise, pointwise, products, reductions
+from runtime.cudnn import lowering as cudnn
+from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Target, Unfit, attempt
+
+LONGEST_SPAN = 2
+
+
+def baseline(problem: Problem, target: Target) -> Candidate:
+    """Our plainest kernel for a step. It runs any problem, and other candidates are checked against it."""
+    head = problem.step.head
+    if not problem.result.size:
+        return Candidate("cuda", "nothing", ())
+    if isinstance(head, Product):
+        kernel = products.direct if products.is_thin(problem) else products.tiled
+        return Candidate("cuda", kernel.__name__, tuple(kernel(problem)))
+    if isinstance(head, Pool):
+        return Candidate("cuda", "pool", tuple(reductions.pool(problem, target)))
+    if isinstance(head, Softmax):
+        return Candidate("cuda", "softmax", tuple(reductions.softmax(problem)))
+    if isinstance(head, Move):
+        launches = tuple(pointwise.move(problem))
+        return Candidate("cuda", "copy" if launches else "view", launches)
+    return Candidate("cuda", "pointwise", tuple(pointwise.pointwise(problem)))
+
+
+def offers(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> list[Candidate | Refusal]:
+    """The candidates that run all of some adjacent steps, the likely best first."""
+    if len(problems) == 1 and not (isinstance(problems[0].step.head, Product) and problems[0].result.size):
+        return [baseline(problems[0], target)]
+    if not all(problem.result.size for problem in problems):
+        return []
+    found = list(_one(problems[0], target) if len(problems) == 1 else _several(problems, target))
+    return [offer for offer in found if offer.backend in backends]
+
+
+def _one(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
+    thin = blocks.is_thin_conv(problem)
+    if thin:
+        yield from _on_blocks(problem, None, target)
+    for offer in _specialized(problem, target):
+        yield replace(offer, fallback=True) if thin and isinstance(offer, Candidate) else offer
+    yield baseline(problem, target)
+
+
+def _several(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | Refusal]:
+    first, second = problems
+    feeds = (
+        first.uses == 1
+        and second.step.reads.count(first.step.result) == 1
+        and second.sources[:1] == (first.result,)
+    )
+    if (
+        feeds
+        and first.step.head is None
+        and isinstance(second.step.head, Product)
+        and blocks.is_thin_conv(second)
+    ):
+        yield from _on_blocks(second, first, target)
+
+
+def _specialized(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
+    if depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
+        yield from depthwise.offers(problem, target)
+    yield from cudnn.offers(problem)
+
+
+def _on_blocks(problem: Problem, maker: Problem | None, target: Target) -> Iterator[Candidate | Refusal]:
+    try:
+        cut, conv = blocks.blocked(problem, maker)
+    except Unfit as unfit:
+        yield Refusal("cuda", "blocks", str(unfit))
+        return
+    for offer in (*_specialized(conv, target), attempt("cuda", "tiled", partial(products.tiled, conv))):
+        offer = replace(offer, name=f"blocks + {offer.name}")
+        launches: tuple[Launch, ...] = (cut, *offer.launches) if isinstance(offer, Candidate) else ()
+        yield replace(offer, launches=launches) if isinstance(offer, Candidate) else offer

@@ -1,0 +1,197 @@
+"""How candidates are built, checked, chosen and cached."""
+
+import json
+import logging
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from networks import BLOCK, CONV, assert_as_on_cpu, compiled, inputs_for
+
+import opgraph
+import runtime
+from opgraph import resources
+from runtime.cudnn.plans import Handle
+
+FLOAT = """opgraph 1
+graph f() {
+  input x: f32[4, 64, 14, 14](layout=nhwc)
+  param w: f32[64, 64, 3, 3]
+  output y = conv(x, w, pad=1) |> relu
+}"""
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGRAPH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The cuDNN graphs that get built, all in this process."""
+    monkeypatch.setenv("OPGRAPH_JOBS", "1")
+    seen, build = [], Handle.build
+    monkeypatch.setattr(
+        Handle, "build", lambda self, request: seen.append(request.spec) or build(self, request)
+    )
+    return seen
+
+
+def engines_of(placement):
+    return [name for name in (placement.kernel, *dict(placement.passed_over)) if " eng" in name]
+
+
+@pytest.mark.parametrize("name", ["cudnn", "cuda"])
+def test_backends_says_who_runs_the_products(name):
+    plan = compiled(BLOCK)
+    engine = runtime.Engine(plan, "cuda", tune=False, backends=[name])
+    by_step = {placement.steps[-1]: placement.backend for placement in engine.explain()}
+    assert [by_step[step] for step in ("a", "b", "c", "logits", "p")] == [name] * 4 + ["cuda"]
+    assert_as_on_cpu(plan, inputs := inputs_for(plan), engine(inputs))
+
+
+def test_a_step_that_cudnn_cannot_run_is_named():
+    plan = compiled(CONV.replace("scale=0.002", "scale=0.002, zero_point=100"))
+    with pytest.raises(
+        opgraph.Error, match="no allowed back end can run y: it takes no zero point on weights"
+    ):
+        runtime.Engine(plan, "cuda", backends=["cudnn"])
+
+
+def test_tuning_keeps_the_fastest_of_a_limited_number_of_plans(monkeypatch, caplog):
+    monkeypatch.setenv("OPGRAPH_JOBS", "3")
+    plan = compiled(CONV)
+    with caplog.at_level(logging.DEBUG, "opgraph"):
+        engine = runtime.Engine(plan, "cuda", backends=["cudnn"], max_plans=3)
+    (placement,) = engine.explain()
+    others = [float(reason.split()[2]) for _, reason in placement.passed_over if reason.startswith("it took")]
+    assert len(others) == 2
+    assert round(placement.microseconds, 1) <= min(others)
+    assert placement.kernel in caplog.text
+    assert_as_on_cpu(plan, inputs := inputs_for(plan), engine(inputs))
+
+
+def test_a_candidate_with_wrong_results_is_passed_over(monkeypatch):
+    from runtime.cudnn import lowering
+
+    chain = lowering.chain
+    monkeypatch.setattr(lowering, "chain", lambda *args: [link for link in chain(*args) if link.op != "relu"])
+    plan = compiled(CONV)
+    engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
+    (placement,) = engine.explain()
+    assert placement.kernel.startswith("product, then pointwise")
+    assert "its result is wrong" in dict(placement.passed_over).values()
+    assert_as_on_cpu(plan, inputs := inputs_for(plan), engine(inputs))
+
+
+def test_the_blocklist_bars_an_engine(tmp_path, monkeypatch):
+    plan = compiled(CONV)
+    first = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"]).explain()[0].kernel
+    entry = {"engine": first.split()[-1], "cudnn": "9", "reason": "on trial"}
+    (tmp_path / "blocks.json").write_text(json.dumps([entry]))
+    monkeypatch.setenv("OPGRAPH_BLOCKLIST", str(tmp_path / "blocks.json"))
+    (placement,) = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"]).explain()
+    assert placement.kernel != first
+    assert dict(placement.passed_over)[f"cudnn {first}"] == "it is on the blocklist: on trial"
+
+
+def test_tf32_only_when_allowed():
+    plan = compiled(FLOAT)
+    expected = runtime.execute(plan, inputs := inputs_for(plan), device="cpu")["y"]
+    errors = {}
+    for allowed in (False, True):
+        y = runtime.execute(plan, inputs, "cuda", tune=False, backends=["cudnn"], allow_tf32=allowed)["y"]
+        errors[allowed] = np.linalg.norm(y - expected) / np.linalg.norm(expected)
+    assert errors[False] < 2e-6
+    assert 2e-5 < errors[True] < 2e-3
+
+
+GRADIENT = """opgraph 1
+graph g() {
+  input dy: f32[32, 16, 28, 28](layout=nhwc)
+  input x: f32[32, 16, 28, 28](layout=nhwc)
+  output dw = conv_weight_grad(dy, x, shape=[16, 16, 3, 3], pad=1)
+}"""
+
+
+def test_deterministic_bars_engines_and_repeats_its_bytes():
+    plan = compiled(GRADIENT)
+    free, strict = (
+        runtime.Engine(plan, "cuda", backends=["cudnn"], max_plans=0, deterministic=d) for d in (False, True)
+    )
+    timed = [sum(why.startswith("it took") for _, why in e.explain()[0].passed_over) for e in (free, strict)]
+    assert timed[1] < timed[0]
+    inputs = inputs_for(plan)
+    assert len({strict(inputs)["dw"].tobytes() for _ in range(10)}) == 1
+
+
+def test_the_workspace_limit():
+    plan = compiled(GRADIENT)
+    engine = runtime.Engine(plan, "cuda", max_workspace=0, allow_tf32=True)
+    assert "it needs more workspace than 0 bytes" in dict(engine.explain()[0].passed_over).values()
+    expected = runtime.execute(plan, inputs := inputs_for(plan), device="cpu")["dw"]
+    assert np.linalg.norm(engine(inputs)["dw"] - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_with_little_memory_plans_with_no_workspace_are_taken(monkeypatch):
+    from runtime.gpu import driver
+
+    plan = compiled(GRADIENT)
+    reserve = driver.reserve
+
+    def scarce(nbytes):
+        if nbytes > 4 * 32 * 16 * 28 * 28 + 512:  # anything larger than an input
+            raise driver.OutOfMemory(nbytes, 0)
+        return reserve(nbytes)
+
+    monkeypatch.setattr(driver, "reserve", scarce)
+    engine = runtime.Engine(plan, "cuda", backends=["cudnn"], allow_tf32=True, max_plans=0)
+    assert "there is too little free memory for it" in dict(engine.explain()[0].passed_over).values()
+    expected = runtime.execute(plan, inputs := inputs_for(plan), device="cpu")["dw"]
+    assert np.linalg.norm(engine(inputs)["dw"] - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_identical_steps_share_a_plan_and_the_disk_keeps_it(builds, empty_cache):
+    text = CONV.replace("output y =", "param v: i8[32, 32, 3, 3](scale=0.003)\n  output y =")
+    text = text.replace(
+        "\n}", "\n  output z = conv(x, v, pad=1) |> bias(b) |> relu |> requantize(scale=0.3)\n}"
+    )
+    runtime.Engine(compiled(text), "cuda", tune=False, backends=["cudnn"])
+    assert len(builds) == 1
+    assert sorted(path.name.split("-")[0] for path in empty_cache.iterdir()) == ["choice", "cudnn"]
+    plan = compiled(text)
+    engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
+    assert len(builds) == 1
+    assert_as_on_cpu(plan, inputs := inputs_for(plan), engine(inputs))
+
+
+def test_a_plan_file_carries_its_plans_but_not_to_another_gpu(builds, tmp_path, monkeypatch):
+    from runtime.gpu import driver
+
+    plan = compiled(CONV)
+    runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
+    plan.save(tmp_path / "one.ogp")
+    monkeypatch.setenv("OPGRAPH_CACHE", str(tmp_path / "second"))
+    engine = runtime.Engine(tmp_path / "one.ogp", "cuda", tune=False, backends=["cudnn"])
+    assert len(builds) == 1
+    assert_as_on_cpu(plan, inputs := inputs_for(plan), engine(inputs))
+    other = replace(driver.current_target(), name="another GPU")
+    monkeypatch.setattr(driver, "current_target", lambda: other)
+    engine = runtime.Engine(tmp_path / "one.ogp", "cuda", tune=False, backends=["cudnn"])
+    assert len(builds) == 2
+    assert_as_on_cpu(plan, inputs, engine(inputs))
+
+
+def test_compile_finalizes_a_json_graph_and_execute_runs_it(tmp_path, cupy):
+    source, saved = resources.path("graphs/conv_pool.json"), tmp_path / "g.ogp"
+    subprocess.run(
+        [sys.executable, "-m", "opgraph", "compile", source, "-o", saved, "--backend", "cudnn"], check=True
+    )
+    plan = opgraph.load(saved)
+    assert any(key.startswith("cudnn-") for key in plan.cache)
+    inputs = inputs_for(plan)
+    on_gpu = {name: cupy.asarray(array) for name, array in inputs.items()}
+    assert_as_on_cpu(plan, inputs, runtime.execute(saved, on_gpu, "cuda", tune=False, backends=["cudnn"]))

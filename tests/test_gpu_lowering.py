@@ -1,0 +1,113 @@
+"""What can be shown of the GPU back ends with no GPU: NVRTC compiles the kernels, cuDNN accepts the graphs."""
+
+import itertools
+from dataclasses import replace
+
+import float_problems
+import judge
+import problems
+import pytest
+
+import opgraph
+from opgraph import resources
+from opgraph.weights import random_weights
+from runtime.cuda.compiler import compile_kernel, sources
+from runtime.cuda.launch import KernelLaunch
+from runtime.cudnn.graphs import CudnnLaunch
+from runtime.cudnn.library import cudnn_fault, operation_graph
+from runtime.cudnn.listing import listing
+from runtime.gpu.candidates import Candidate, Target
+from runtime.gpu.layout import lay_out
+from runtime.gpu.offers import LONGEST_SPAN, offers
+from runtime.options import BACKENDS
+
+GRAPHS = sorted(path.name for path in resources.path("graphs").glob("*.og"))
+AMPERE = Target("NVIDIA A100", 80, 108, 166912)
+
+
+def example(name):
+    graph = opgraph.read(resources.path("graphs") / name)
+    return opgraph.compile(graph, random_weights(graph))
+
+
+def launches(plan, target):
+    steps = lay_out(plan, plan.dims, {})[1]
+    for start, length in itertools.product(range(len(steps)), range(1, LONGEST_SPAN + 1)):
+        for offer in offers(steps[start : start + length], target, BACKENDS):
+            yield from offer.launches if isinstance(offer, Candidate) else ()
+
+
+@pytest.fixture(scope="module")
+def plans():
+    cases = [*map(problems.quantized, problems.SEEDS), *map(float_problems.inexact, float_problems.SEEDS)]
+    return [*map(judge.compiled, cases), *map(example, GRAPHS)]
+
+
+@pytest.mark.parametrize("target", [Target(), AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("name", [file.removesuffix(".cu") for file in sources() if file.endswith(".cu")])
+def test_nvrtc_compiles_every_kernel(name, target, plans):
+    pytest.importorskip("cupy", reason="CuPy is not installed")
+    by_dtypes = {}
+    for launch in (launch for plan in plans for launch in launches(plan, target)):
+        if isinstance(launch, KernelLaunch) and launch.kernel.name == name:
+            by_dtypes.setdefault((launch.views[0].dtype, launch.views[-1].dtype), launch.kernel)
+    assert bool(by_dtypes) != (name.startswith("hopper") and target is AMPERE)
+    for kernel in by_dtypes.values():
+        assert compile_kernel(kernel, target).startswith(b"\x7fELF")
+
+
+def test_a_kernel_that_does_not_compile_is_an_error(plans):
+    pytest.importorskip("cupy", reason="CuPy is not installed")
+    kernel = next(each.kernel for each in launches(plans[0], Target()) if isinstance(each, KernelLaunch))
+    with pytest.raises(opgraph.Error, match="NVRTC cannot compile"):
+        compile_kernel(replace(kernel, problem=""), Target())
+
+
+@pytest.fixture(scope="module")
+def specs(plans):
+    found = (
+        each.spec for plan in plans for each in launches(plan, Target()) if isinstance(each, CudnnLaunch)
+    )
+    return list(dict.fromkeys(found))
+
+
+def test_cudnn_validates_every_graph(specs):
+    if fault := cudnn_fault():
+        pytest.skip(fault)
+    assert {spec.operations[0].op for spec in specs} == {"conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"}
+    for spec in specs:
+        operation_graph(spec)
+
+
+def test_cudnn_refuses_a_graph_whose_shapes_do_not_fit(specs):
+    if fault := cudnn_fault():
+        pytest.skip(fault)
+    spec = next(s for s in specs if s.operations[0].op == "conv_fprop" and s.tensors[-1].shape[2] > 1)
+    y = spec.tensors[-1]
+    wrong = replace(spec, tensors=(*spec.tensors[:-1], replace(y, shape=(y.shape[0] + 1, *y.shape[1:]))))
+    with pytest.raises(Exception, match=r"(?i)cudnn"):
+        operation_graph(wrong)
+
+
+def test_a_residual_never_comes_before_the_bias(specs):
+    """That order crashes cuDNN."""
+    with_residual = [[t.name for t in spec.tensors] for spec in specs if spec.tensors[0].dtype == "i8"]
+    with_residual = [names for names in with_residual if "residual" in names]
+    assert with_residual
+    assert all(names[2:5] == ["scale", "bias", "residual"] for names in with_residual)
+
+
+def test_the_listing_shows_one_graph_for_a_fused_step():
+    graph = opgraph.parse("""opgraph 1
+    graph g() {
+      input x: i8[2, 32, 8, 8](scale=0.5, layout=nhwc)
+      param w: i8[32, 32, 3, 3](scale=0.01)
+      param b: f32[32]
+      y = conv(x, w, pad=1) |> bias(b) |> add(x) |> relu |> requantize(scale=0.3)
+      output p = max_pool(y, window=2)
+    }""")
+    text = listing(opgraph.compile(graph, random_weights(graph)))
+    assert "x = tensor(INT8, dim=[2, 32, 8, 8], stride=[2048, 1, 256, 32])" in text
+    calls = [line.split(" = ")[1].split("(")[0] for line in text.splitlines() if "compute=" in line]
+    assert calls == ["conv_fprop", "mul", "add", "mul", "add", "relu"]
+    assert "not on cuDNN" in text.split("step p")[1]
