@@ -183,6 +183,9 @@ def test_an_array_beside_photos_is_cut_into_the_same_batches():
         "has 5 samples but gain has shape [3, 2]"
         in call("run two.og -i image=photos -i gain=x.npy", 1).stderr
     )
+    assert (
+        report("quantize two.og --data image=photos --data gain=gain.npy --limit 3 -o q.og")["samples"] == 3
+    )
     assert "say which input" in call("run two.og -i photos", 2).stderr
 
 
@@ -438,3 +441,11 @@ def test_ctrl_c_is_quiet():
     with open("slow.og", "w"):  # returns once the command is reading
         child.send_signal(signal.SIGINT)
     assert child.communicate() == (b"", b"") and child.returncode == 130
+
+
+def test_the_examples_in_the_manual_run():
+    manual = Path(__file__).parent.parent / "docs" / "commands.md"
+    lines = [line for line in manual.read_text("utf-8").splitlines() if line.startswith("    opgraph ")]
+    assert {line.split()[1] for line in lines} == main.commands.keys() - {"quantize"}
+    for line in lines:
+        call(line.removeprefix("    opgraph "))

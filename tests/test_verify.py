@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import problems
 import pytest
 
 import opgraph
@@ -107,3 +108,10 @@ def test_devices_must_agree_on_an_output_whose_steps_are_all_exact():
     assert all(report.ok and not report.differing for report in compare_outputs(plan, first, first))
     found = [(r.ok, r.differing, r.largest_difference) for r in compare_outputs(plan, first, second)]
     assert found == [(False, 1, 0.5), (True, 1, 0.5), (True, 1, 0.5)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_right_plans_raise_no_false_alarm(seed):
+    problem = problems.quantized(seed)
+    plan = opgraph.compile(opgraph.parse(problem.text), problem.weights)
+    assert all(report.ok for report in judged(plan, inputs=problem.inputs).values()), problem.text

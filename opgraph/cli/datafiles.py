@@ -29,8 +29,8 @@ def of_array(array: np.ndarray) -> Data:
     return Data(array.shape, lambda: array, lambda n: (array[i : i + n] for i in range(0, len(array), n)))
 
 
-def of_photos(path: Path, frame: photos.Frame, limit: int | None) -> Data:
-    files = photos.find(path)[:limit]
+def of_photos(path: Path, frame: photos.Frame) -> Data:
+    files = photos.find(path)
     sizes = (frame.height, frame.width)
     shape = (len(files), *sizes, frame.channels) if frame.nhwc else (len(files), frame.channels, *sizes)
     labels = tuple(str(file.relative_to(path) if path.is_dir() else file) for file in files)

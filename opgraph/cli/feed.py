@@ -97,7 +97,7 @@ def open_feed(
     shapes = _shapes(plan)
     data: dict[str, Data] = {}
     for argument in given:
-        for name, values in _opened(plan, argument, limit, option).items():
+        for name, values in _opened(plan, argument, option).items():
             if data.setdefault(name, values) is not values:
                 raise click.BadParameter(f"input {name!r} is given twice", param_hint=f"'{option}'")
     labels = next((values.labels for values in data.values() if values.labels), ())
@@ -135,7 +135,7 @@ def _batched(shapes: Mapping[str, tuple[Size, ...]], data: Mapping[str, Data], f
     return tuple(name for name in alike if data[name].shape[:1] == (count,))
 
 
-def _opened(plan: Plan, argument: str, limit: int | None, option: str) -> dict[str, Data]:
+def _opened(plan: Plan, argument: str, option: str) -> dict[str, Data]:
     inputs = [port.name for port in plan.inputs]
     name = max((name for name in inputs if argument.startswith(f"{name}=")), key=len, default=None)
     path = Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
@@ -166,7 +166,7 @@ def _opened(plan: Plan, argument: str, limit: int | None, option: str) -> dict[s
     if (frame := photos.frame_of(type, plan.dims, nhwc)) is None:
         hint = "photos go to a u8 input of rank 4 with 1 or 3 channels"
         raise Error(f"input {name} is {type}, so it takes no photos", Place(str(path)), hint)
-    return {name: datafiles.of_photos(path, frame, limit)}
+    return {name: datafiles.of_photos(path, frame)}
 
 
 def _random(plan: Plan, name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:

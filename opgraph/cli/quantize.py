@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,7 +64,7 @@ def quantize(
     feed = open_feed(opgraph.compile(graph), data, limit=limit, option="--data")
     size = BATCH if feed.any_batch_size else feed.batch_size
 
-    def batches(purpose: str) -> Iterator[Arrays]:
+    def batches(purpose: str) -> Generator[Arrays, None, None]:
         done = 0
         with progress(purpose) as report:
             report(done, feed.count)
@@ -72,7 +73,8 @@ def quantize(
                 done += count
                 report(done, feed.count)
 
-    quantized = quantizer.quantize(graph, batches, device)
+    with ExitStack() as passes:  # takes the bar down if a pass ends early
+        quantized = quantizer.quantize(graph, lambda why: passes.enter_context(closing(batches(why))), device)
     _write(replace(quantized, weights=beside.name), output, beside)
     in_int8, in_float = _products(quantized)
     if as_json:
