@@ -10,23 +10,23 @@ from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 from opgraph.errors import Error, Place
 from opgraph.files import replacing
-from opgraph.types import DTYPES
+from opgraph.types import numpy_dtype
 
 _SAFETENSORS = {
-    **{name.upper(): dtype for name, dtype in DTYPES.items() if name != "f8"},
-    **{f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
-    "F64": np.dtype(np.float64),
-    "BOOL": np.dtype(np.bool_),
-    "F8_E4M3": DTYPES["f8"],
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
 }
 # NumPy's format has no name for these, and np.savez writes them as raw bytes of their size.
-_RAW = {np.dtype("V1"): DTYPES["f8"], np.dtype("V2"): DTYPES["bf16"]}
+_RAW = {"void8": "float8_e4m3fn", "void16": "bfloat16"}
 
 
 def read_arrays(path: str | os.PathLike[str], names: Container[str] | None = None) -> dict[str, np.ndarray]:
@@ -69,7 +69,7 @@ def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray])
     plain = {name: np.asarray(array) for name, array in arrays.items()}
     plain = {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in plain.items()}
     for name, array in plain.items():
-        if array.dtype not in _SAFETENSORS.values():
+        if array.dtype.name not in _SAFETENSORS.values() or array.dtype.name == "float8_e5m2":
             raise Error(f"cannot hold {name}, which is {array.dtype}", place)
         if not name.isprintable() or name == "__metadata__":
             raise Error(f"cannot hold an array named {name}", place)
@@ -81,7 +81,7 @@ def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray])
             return
         with zipfile.ZipFile(file, "w") as archive:  # np.savez could not take an array named "file"
             for name, array in plain.items():
-                raw = array.dtype in _RAW.values()
+                raw = array.dtype.name in _RAW.values()
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     np.save(member, array.view(f"V{array.itemsize}") if raw else array, allow_pickle=False)
 
@@ -103,7 +103,7 @@ def _read_safetensors(file: BinaryIO, place: Place, wanted: Callable[[str], obje
         if entry["dtype"] not in _SAFETENSORS:
             raise Error(f"{name} is {entry['dtype']}, which opgraph cannot read", place)
         file.seek(8 + length + entry["data_offsets"][0])
-        flat = np.fromfile(file, _SAFETENSORS[entry["dtype"]], math.prod(entry["shape"]))
+        flat = np.fromfile(file, numpy_dtype(_SAFETENSORS[entry["dtype"]]), math.prod(entry["shape"]))
         arrays[name] = flat.reshape(entry["shape"])
     return arrays
 
@@ -119,7 +119,8 @@ def _read_npz(file: BinaryIO, place: Place, wanted: Callable[[str], object]) -> 
                 if name != member and wanted(name):
                     with archive.open(member) as stream:
                         array = np.lib.format.read_array(stream, allow_pickle=False)
-                    arrays[name] = array.view(_RAW.get(array.dtype, array.dtype))
+                    raw = array.dtype.name in _RAW and array.dtype.fields is None
+                    arrays[name] = array.view(numpy_dtype(_RAW[array.dtype.name])) if raw else array
     except Error:
         raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser share no narrower class

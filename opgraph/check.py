@@ -69,7 +69,8 @@ class _Checker:
             with self._call(value.name, value.place) as call:
                 type = self._written_type(call, value.type)
                 if isinstance(value, Param):
-                    _check_param(call, value)
+                    _check_param(call, replace(value, type=replace(value.type, shape=type.shape)))
+                    self.params[value.name] = type
                 self.types[value.name] = type
         if value.name not in self.types:
             self.failed.add(value.name)

@@ -2,24 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from opgraph.sizes import Shape, show
 
-DTYPES: dict[str, np.dtype] = {
-    "i8": np.dtype(np.int8),
-    "u8": np.dtype(np.uint8),
-    "i32": np.dtype(np.int32),
-    "f8": np.dtype(ml_dtypes.float8_e4m3fn),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "f32": np.dtype(np.float32),
+NUMPY_NAMES = {
+    "i8": "int8",
+    "u8": "uint8",
+    "i32": "int32",
+    "f8": "float8_e4m3fn",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
 }
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype:
+    """The dtype that NumPy or ml_dtypes calls `name`. ml_dtypes 0.7 takes 0.7 s to import, so it waits."""
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+class _Dtypes(Mapping[str, np.dtype]):
+    def __getitem__(self, name: str) -> np.dtype:
+        return numpy_dtype(NUMPY_NAMES[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in NUMPY_NAMES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(NUMPY_NAMES)
+
+    def __len__(self) -> int:
+        return len(NUMPY_NAMES)
+
+
+DTYPES: Mapping[str, np.dtype] = _Dtypes()
 INTEGERS = ("i8", "u8", "i32")
 FLOATS = ("f16", "bf16", "f32")
 SCALABLE = (*INTEGERS, "f8")
@@ -93,6 +120,8 @@ def saturate(values: np.ndarray, dtype: str) -> np.ndarray:
         values = np.clip(np.where(np.isnan(wide), 0.0, wide), *LIMITS[dtype])
     with np.errstate(over="ignore"):
         if dtype in ("f8", "bf16") and np.asarray(values).dtype == np.float64:
+            import ml_dtypes
+
             # ml_dtypes 0.5 goes from f64 by way of f32, which rounds twice.
             info = ml_dtypes.finfo(DTYPES[dtype])
             step = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant)

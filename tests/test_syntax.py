@@ -1,6 +1,8 @@
 """What the two forms mean."""
 
 import json
+import subprocess
+import sys
 import unicodedata
 
 import numpy as np
@@ -188,6 +190,16 @@ def test_a_dict_may_hold_numpy_values_and_tuples():
     param = {"dtype": "i8", "shape": (np.int64(2),), "scale": np.float32(0.1), "value": np.array([1, -1])}
     found = from_json({"opgraph": 1, "params": {"p": param}, "outputs": ("p",)})
     assert found.params == (Param("p", TensorType("i8", (2,), 0.1), (1, -1)),)
+
+
+@pytest.mark.parametrize(("form", "needed"), [("og", "lark"), ("json", "jsonschema")])
+def test_reading_imports_only_the_slow_libraries_that_it_needs(form, needed):
+    script = (
+        "import sys, opgraph, opgraph.planfile, opgraph.weights; opgraph.read(sys.argv[1]);"
+        "print(*{'lark', 'jsonschema', 'ml_dtypes', 'safetensors'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, resources.path(f"graphs/mlp.{form}")]
+    assert subprocess.check_output(command, text=True).split() == [needed]
 
 
 SAVED = {

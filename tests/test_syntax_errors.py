@@ -80,7 +80,7 @@ LIMITS = {
     "past the limit of 200000 statements and calls": lambda: blocks(40, "add({b}(x, n), {b}(x, n))"),
     "at most 8 names": lambda: blocks(40, "{b}(x, n*n)"),
     "lists nest at most two deep": lambda: blocks(40, "{b}(x, [n, n])"),
-    "stopped after 100 errors": lambda: "?\n" * 100_000,
+    "stopped after 100 errors": lambda: "opgraph 1\n" + "?\n" * 100_000,
 }
 
 

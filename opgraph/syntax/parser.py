@@ -59,7 +59,13 @@ def parse_file(source: Source) -> File:
     reader = _Reader(source)
     for index, tokens in enumerate(statements(lex(source))):
         if index == 0 and tokens[0].type != "_OPGRAPH":
-            reader.fault(f"a graph file starts with the line: opgraph {VERSION}", _start(tokens[0]))
+            hint = "or with {, if it is JSON"
+            reader.fault(f"a graph file starts with the line: opgraph {VERSION}", _start(tokens[0]), hint)
+            if tokens[0].type not in (
+                "_GRAPH",
+                "_BLOCK",
+            ):  # some other kind of file, of which no more need be said
+                raise Error(reader.file.faults)
         reader.read(tokens, first=index == 0)
         if len(reader.file.faults) >= MAX_SYNTAX_ERRORS:
             note = Diagnostic(f"stopped after {MAX_SYNTAX_ERRORS} errors", Place(source.file))
@@ -149,11 +155,11 @@ def _parse(tokens: list[Token]) -> Any:
             result = parser.feed_token(token)
         except UnexpectedToken:
             raise _unexpected(tokens, token, opened) from None
-        if token in OPENERS:
+        if token.value in OPENERS:
             opened.append(token)
             if len(opened) > MAX_NESTING:
                 raise _Misread(f"brackets nest deeper than the limit of {MAX_NESTING}", _start(token))
-        elif token in CLOSERS:
+        elif token.value in CLOSERS:
             opened.pop()
     return result
 

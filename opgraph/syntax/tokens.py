@@ -7,6 +7,8 @@ from itertools import pairwise
 
 from lark import Token
 
+from opgraph.syntax.source import MAX_NESTING
+
 OPENERS, CLOSERS = ("(", "["), (")", "]")
 KEYWORDS = {
     "opgraph": "_OPGRAPH",
@@ -30,16 +32,18 @@ def statements(tokens: Iterable[Token]) -> Iterator[list[Token]]:
             yield _marked(current)
             current, depth = [], 0
         current.append(token)
-        depth += (token in OPENERS) - (token in CLOSERS)
+        depth += (token.value in OPENERS) - (token.value in CLOSERS)
+        if depth > MAX_NESTING:  # the parser refuses this much, so the rest need not be read
+            break
     if current:
         yield _marked(current)
 
 
 def _starts_statement(current: list[Token], token: Token, depth: int) -> bool:
-    last = current[-1]
-    if last in ("{", "}") or token == "}":
+    last, text = current[-1], token.value  # a Token is slow to compare
+    if last.value in ("{", "}") or text == "}":
         return True
-    if token.line == last.line or token in ("|>", "{") or (token == "weights" and current[0] == "graph"):
+    if token.line == last.line or text in ("|>", "{") or (text == "weights" and current[0] == "graph"):
         return False
     # No name can follow a finished term, so a bracket that was left open spoils only its own statement.
     if depth > 0:
