@@ -16,7 +16,9 @@ def pytorch_network(graph: Graph) -> torch.nn.Module:
     """From photo bytes, [N, H, W, 3], to logits. Batch norms are already folded, and weights are dequantized."""
     arrays, readers = graph.arrays(), graph.readers()
     root, traced = torch.nn.Module(), torch.fx.Graph()
-    values = {graph.inputs[0].name: traced.call_function(_from_photos, (traced.placeholder("photos"),))}
+    values: dict[str, Any] = {
+        graph.inputs[0].name: traced.call_function(_from_photos, (traced.placeholder("photos"),))
+    }
     for index, name in enumerate(name for name in arrays if readers[name]):
         weights = torch.tensor(to_real(arrays[name], graph.types[name], arrays)).half().cuda()
         layout = torch.channels_last if weights.ndim == 4 else torch.contiguous_format

@@ -26,3 +26,24 @@ def latencies(engine: Engine, inputs: Mapping[str, np.ndarray], repeats: int) ->
         engine(inputs)
         seconds.append(time.perf_counter() - start)
     return seconds
+
+
+def step_times(engine: Engine, inputs: Mapping[str, np.ndarray], repeats: int) -> list[float]:
+    """Median seconds for each entry of `engine.explain()`, inside the whole network at `plan.dims`."""
+    return engine._executor.step_times(inputs, repeats)
+
+
+# Dense int8 operations a cycle on one multiprocessor's tensor cores, by compute capability.
+_INT8_RATES = {80: 4096, 86: 2048, 89: 2048, 90: 8192}
+
+
+def peaks(engine: Engine) -> dict[str, float]:
+    """The GPU's rated "bytes" a second, and where known its operations a second by dtype. Empty on the CPU."""
+    if engine.device != "cuda":
+        return {}
+    from runtime.gpu import driver
+
+    bandwidth, cycles = driver.peak_rates()
+    rate = _INT8_RATES.get(capability := driver.current_target().capability, 0) * cycles
+    tensor = {"i8": rate, "u8": rate, "f8": rate, "f16": rate / 2, "bf16": rate / 2} if rate else {}
+    return {"bytes": bandwidth, "f32": cycles * (128 if capability == 80 else 256), **tensor}

@@ -41,17 +41,11 @@ def blocked(problem: Problem, maker: Problem | None = None) -> tuple[Launch, Pro
     outputs = [view.permuted(LAST) for view in (result, *problem.operands)]
     adjacent = all(v.strides[2] == filters * v.strides[3] or _is_per_channel(v) for v in outputs)
     widths = [n for n in (8, 4, 2) if adjacent and result.shape[3] % n == 0 and n * filters <= 256]
-    across = next(
-        (
-            n
-            for n in widths
-            if stride_h * stride_w * n * channels * x.itemsize <= 128 // (1 + (x.itemsize == 1))
-        ),
-        1,
-    )
+    depth = 1 << (channels - 1).bit_length()
+    across = next((n for n in widths if stride_h * stride_w * n * depth <= 64), 1)
     block_h, block_w = stride_h, stride_w * across
     window = (-(-taps_h // block_h), -(-((across - 1) * stride_w + taps_w) // block_w))
-    cells = block_h * block_w * channels
+    cells = block_h * block_w * depth
     pitch = max(1 << (cells - 1).bit_length(), 16) if cells * x.itemsize <= 64 else round_up(cells, 16)
     shape = (x.shape[0], result.shape[2] + window[0] - 1, result.shape[3] // across + window[1] - 1, pitch)
     image = allocate("blocks", x.dtype, shape, row_major(4))
@@ -60,19 +54,15 @@ def blocked(problem: Problem, maker: Problem | None = None) -> tuple[Launch, Pro
     work = (*shape[:3], pitch * x.itemsize // 16)
     source = Source("blocks")
     source.define(Work=work, BLOCK_H=block_h, BLOCK_W=block_w, CHANNELS=channels, FILL=head.x_fill)
-    source.define(PAD_H=top, PAD_W=left, IMAGE_H=height, IMAGE_W=width)
+    source.define(DEPTH=depth, PAD_H=top, PAD_W=left, IMAGE_H=height, IMAGE_W=width)
     source.tensor("Blocks", image)
     source.formula((maker or copying(x, x)).reshape_outputs(lambda view: view.permuted(LAST)), stored=False)
 
     def pack(weights: np.ndarray) -> np.ndarray:
-        spread = np.zeros(
-            (across, filters, window[0] * block_h, window[1] * block_w, channels), weights.dtype
-        )
+        spread = np.zeros((across, filters, window[0] * block_h, window[1] * block_w, depth), weights.dtype)
         for n in range(across):
-            spread[n, :, :taps_h, n * stride_w : n * stride_w + taps_w] = weights.transpose(LAST)
-        cut = spread.reshape(across * filters, window[0], block_h, window[1], block_w * channels).swapaxes(
-            2, 3
-        )
+            spread[n, :, :taps_h, n * stride_w : n * stride_w + taps_w, :channels] = weights.transpose(LAST)
+        cut = spread.reshape(across * filters, window[0], block_h, window[1], block_w * depth).swapaxes(2, 3)
         return np.pad(cut.reshape(*cut.shape[:3], cells), [(0, 0)] * 3 + [(0, pitch - cells)])
 
     def widened(view: View) -> View:

@@ -42,7 +42,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> bytes:
         nvrtc.compileProgram(
             program, [*FLAGS, f"-arch=sm_{target.capability}{'a' * (target.capability == 90)}"]
         )
-        return nvrtc.getCUBIN(program)
+        return nvrtc.getCUBIN(program) + b"\0"  # CuPy 14 drops the last byte, taking it for a terminator
     except nvrtc.NVRTCError as error:
         raise Error(
             f"NVRTC cannot compile {file}: {error}", hint=nvrtc.getProgramLog(program)[:2000]

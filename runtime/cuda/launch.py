@@ -44,6 +44,7 @@ class KernelLaunch:
     pointers: tuple[View, ...] = field(repr=False)
     maps: tuple[TensorMap, ...] = ()
     numbers: bytes = field(default=b"", repr=False)
+    backward: bool = False  # take the blocks from last to first
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -54,7 +55,7 @@ class KernelLaunch:
 
         count = len(self.pointers)
         maps = b"".join(map(driver.encode_tensor_map, self.maps, addresses[count:]))
-        args = maps + struct.pack(f"<{count}Q", *addresses[:count]) + self.numbers
+        args = maps + struct.pack(f"<{count}Qi", *addresses[:count], self.backward) + self.numbers
         function = loader.function(self.kernel, self.shared)
         return driver.launcher(
             function, self.blocks, self.threads, self.shared, args, loader.target.capability >= 90

@@ -37,10 +37,13 @@ class Source:
         """`shifts` divides any bytes that the kernel adds to its addresses, beyond the view's strides."""
         self.lines.append(f"using {name} = {self._tensor(view, shifts)};")
 
-    def formula(self, problem: Problem, name: str = "Formula", stored: bool = True) -> None:
+    def formula(
+        self, problem: Problem, name: str = "Formula", stored: bool = True, in_registers: View | None = None
+    ) -> None:
         """A step's formula, on views whose axes are already in the kernel's order.
 
         Its numbers are arguments, so that layers which differ only in their scales share a kernel.
+        A result that is not `stored`, and an operand that is `in_registers`, take no memory.
         """
         step, value = problem.step, "int" if problem.step.integer else "float"
         sets: dict[str, list[str]] = {"fixed": [], "varying": []}
@@ -48,7 +51,7 @@ class Source:
         for index, view in enumerate(problem.operands):
             group = "varying" if any(n > 1 for n in view.unbroadcast().shape[:-1]) else "fixed"
             names[f"a{index}"] = f"{group}.template get<{len(sets[group])}, Value>(i)"
-            sets[group].append(self._tensor(view))
+            sets[group].append(_unstored(view) if view == in_registers else self._tensor(view))
 
         def argument(arg: str | float) -> str:
             if isinstance(arg, str):
@@ -56,7 +59,7 @@ class Source:
             self.numbers.append(struct.pack("<i", int(arg)) if step.integer else struct.pack("<f", arg))
             return f"args.numbers[{len(self.numbers) - 1}].as_{value}"
 
-        result = self._tensor(problem.result) if stored else f"Tensor<{problem.result.dtype}, 0, 1, 0>"
+        result = self._tensor(problem.result) if stored else _unstored(problem.result)
         self.lines += [
             f"struct {name} {{",
             f"    using Value = {value};",
@@ -85,6 +88,7 @@ class Source:
             "struct Args {",
             *([f"    struct alignas(64) {{ u64 opaque[16]; }} maps[{len(self.maps)}];"] if self.maps else []),
             f"    void* pointers[{len(self.views)}];",
+            "    int backward;",
             f"    union {{ float as_float; int as_int; }} numbers[{max(len(self.numbers), 1)}];",
             "};",
         ]
@@ -100,6 +104,10 @@ class Source:
         alignment = math.gcd(view.alignment(-1), view.shape[-1] * view.itemsize, shifts)
         strides = (stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True))
         return f"Tensor<{view.dtype}, {len(self.views) - 1}, {alignment}, {', '.join(map(str, strides))}>"
+
+
+def _unstored(view: View) -> str:
+    return f"Tensor<{view.dtype}, 0, 1, 0>"
 
 
 def run_of(*views: View) -> int:

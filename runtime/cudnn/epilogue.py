@@ -13,13 +13,8 @@ from typing import Any
 from runtime.gpu.buffers import View
 from runtime.gpu.candidates import Problem, Unfit
 
-_UNARY = {
-    "sigmoid": "sigmoid",
-    "tanh": "tanh",
-    "silu": "swish",
-    "gelu": "gelu",
-    "gelu_tanh": "gelu_approx_tanh",
-}
+# cuDNN's tanh, in gelu's tanh form too, is the hardware's, which is good to 11 bits only.
+_UNARY = {"sigmoid": "sigmoid", "silu": "swish", "gelu": "gelu"}
 
 
 @dataclass(frozen=True)

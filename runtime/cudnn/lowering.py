@@ -21,13 +21,13 @@ from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Unfit, a
 
 
 def offers(problem: Problem) -> Iterator[Candidate | Refusal]:
-    """The fused graph, and two fallbacks: the same on dense copies, and the bare product with our epilogue."""
+    """The fused graph, and two fallbacks: the same on a dense copy of x, and the bare product with our epilogue."""
     if reason := _refusal(problem):
         yield Refusal("cudnn", "fused", reason)
         return
     fused = attempt("cudnn", "fused", partial(_fused, problem, dense=False))
     yield fused
-    dense = attempt("cudnn", "fused, on copies", partial(_fused, problem, dense=True), fallback=True)
+    dense = attempt("cudnn", "fused, on a copy", partial(_fused, problem, dense=True), fallback=True)
     if (
         isinstance(dense, Candidate)
         and isinstance(fused, Candidate)
@@ -143,13 +143,11 @@ def _fused(problem: Problem, dense: bool) -> list[Launch]:
     links = chain(product.problem, order[-1])
     if links and problem.product.form in ("conv_transpose", "conv_weight_grad"):
         raise Unfit("nothing is fused after a transposed conv or a weight gradient")
-    dense = dense or problem.product.groups > 1 or product.operation.op in ("conv_dgrad", "conv_wgrad")
-    grown = result.grown(margins)
-    fits = grown.is_dense(order) if dense else is_arranged(grown, order)
-    if fits and result.has_room(margins) and product.shaped(grown):
-        return _ending(product, links, grown, launches, dense)
+    # cuDNN 9.19 accepts a result with gaps, such as a border, and then writes it wrongly.
+    if result.has_room(margins) and result.grown(margins).is_dense(order):
+        return _ending(product, links, result.grown(margins), launches)
     scratch = allocate("result", result.dtype, result.shape, order, margins)
-    return _ending(product, links, scratch.grown(margins), launches, dense) + copy(scratch, result)
+    return _ending(product, links, scratch.grown(margins), launches) + copy(scratch, result)
 
 
 def _split(problem: Problem) -> list[Launch]:
@@ -165,12 +163,10 @@ def _split(problem: Problem) -> list[Launch]:
     epilogue = replace(step, head=None, operands=(*step.operands, Operand("sums")))
     epilogue = replace(epilogue, formula=formula or (Instruction("mul", (name, 1.0)),))
     rest = pointwise(replace(outputs, step=epilogue, sources=(), operands=(*outputs.operands, sums)))
-    return _ending(product, links, sums.grown(product.margins), launches, dense=True) + rest
+    return _ending(product, links, sums.grown(product.margins), launches) + rest
 
 
-def _ending(
-    product: _Product, links: list[Link], result: View, launches: list[Launch], dense: bool
-) -> list[Launch]:
+def _ending(product: _Product, links: list[Link], result: View, launches: list[Launch]) -> list[Launch]:
     """`launches`, and then the graph that runs `product` and `links` into `result`."""
     output, axis = product.shaped(result), product.order[-1]
     assert output
@@ -203,9 +199,8 @@ def _ending(
         if link.factor is None or not isinstance(link.other, View):
             other = tensor(link.name, vector(link.other, output.shape[channel]))
         else:
-            tight = dense or not product.shaped(link.other)
             residual = product.shaped(
-                arranged(link.other, product.order, launches, product.margins, 0, 1 if tight else 16, tight)
+                arranged(link.other, product.order, launches, product.margins, 0, 1, True)
             )
             assert residual
             other = tensor(link.name, residual)

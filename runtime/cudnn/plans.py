@@ -52,6 +52,7 @@ class Handle:
         self.graphs: dict[tuple[GraphSpec, str], Any] = {}
 
     def build(self, request: Request) -> list[Outcome]:
+        self._forget_stream()
         outcomes: list[Outcome] = []
         try:
             for rank, (graph, index, engine, is_fallback) in enumerate(
@@ -70,6 +71,7 @@ class Handle:
         self, spec: GraphSpec, engine: str, pointers: dict[int, int], workspace: int
     ) -> Callable[[int], None]:
         if (spec, engine) not in self.graphs:
+            self._forget_stream()
             self.graphs[spec, engine] = self._load(spec, engine)
         graph = self.graphs[spec, engine]
 
@@ -81,6 +83,10 @@ class Handle:
                 raise Error(f"cuDNN's {engine} failed to run: {_reason(error)}") from None
 
         return launch
+
+    def _forget_stream(self) -> None:
+        """Loading a plan runs a capture on the handle's stream, and the last caller's may be gone."""
+        self.cudnn.set_stream(self.pointer, 0)
 
     def _load(self, spec: GraphSpec, engine: str) -> Any:
         """From its serialized form if cuDNN takes that, and otherwise by finalizing it again."""

@@ -22,7 +22,7 @@ class Target:
     nvrtc: tuple[int, ...] = (13, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Problem:
     """A step at fixed sizes, on views. Operands are broadcast to the result's shape.
 

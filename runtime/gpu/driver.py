@@ -192,6 +192,35 @@ def time_launches(launches: Sequence[Callable[[int], None]], stream: Any, give_u
     return statistics.median(time_each(lambda: replay(stream.ptr), 6)[1:]) / copies
 
 
+def time_between(groups: Sequence[Sequence[Callable[[int], None]]], stream: Any, repeats: int) -> list[float]:
+    """Median seconds for each group of launches, when all run in order from one graph."""
+    events = [cupy.cuda.Event() for _ in range(len(groups) + 1)]
+
+    def mark(event: Any) -> Callable[[int], None]:
+        """Flag 1 makes the record a node of the graph, rather than a mere dependency."""
+        return lambda on: _cuda().cuEventRecordWithFlags(ctypes.c_void_p(event.ptr), ctypes.c_void_p(on), 1)
+
+    marked = [each for group, end in zip(groups, events[1:], strict=True) for each in (*group, mark(end))]
+    replay, runs = capture([mark(events[0]), *marked], stream), []
+    for _ in range(repeats):
+        for _ in range(3):  # the last starts on a busy GPU, as a call in a steady stream does
+            replay(stream.ptr)
+        stream.synchronize()
+        runs.append([cupy.cuda.get_elapsed_time(*pair) / 1000 for pair in itertools.pairwise(events)])
+    return [
+        statistics.median(times) if group else 0.0
+        for group, times in zip(groups, zip(*runs, strict=True), strict=True)
+    ]
+
+
+def peak_rates() -> tuple[float, float]:
+    """Bytes a second of memory, and cycles a second of all multiprocessors together."""
+    found = cupy.cuda.Device().attributes
+    return found["MemoryClockRate"] * 250.0 * found["GlobalMemoryBusWidth"], found["ClockRate"] * 1e3 * found[
+        "MultiProcessorCount"
+    ]
+
+
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
     """Makes `device` current, and turns CUDA's exceptions into ours."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +65,23 @@ class GpuExecutor:
 
     def explain(self) -> list[Placement]:
         return list(self.placements)
+
+    def step_times(self, inputs: Mapping[str, np.ndarray], repeats: int) -> list[float]:
+        """Seconds for each placement, measured inside the whole network at `plan.dims`."""
+        with driver.on_device(self.device), driver.new_stream() as stream:
+            pool = self._pool(self._program_key(self.plan.dims, {}))
+            program, context = pool.program, pool.borrow(stream)
+            try:
+                for index, port in enumerate(self.plan.inputs):
+                    driver.copy(
+                        context.stand_in(index), ports.logical(driver.to_device(inputs[port.name]), port)
+                    )
+                own = {view.buffer: context.stand_in(i).data.ptr for i, view in enumerate(program.ports)}
+                bound = context.loader.bind(program.launches, context.bases | own)
+                groups = [bound[start:end] for start, end in itertools.pairwise((0, *program.ends))]
+                return driver.time_between(groups, stream, repeats)
+            finally:
+                pool.give_back(context, stream)
 
     def __call__(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, stream: Any

@@ -9,7 +9,7 @@ say so. A candidate that needs some other layout copies to scratch, and the tune
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,12 +28,29 @@ def lay_out(
     uses = Counter(name for step in plan.steps for name in set(step.reads))
     uses.update(port.tensor for port in plan.outputs)
     problems = []
-    for step in plan.steps:
+    for step in _residuals_last(plan.steps, uses):
         sources, result = tuple(map(layout.view, step.sources)), layout.view(step.result)
         loaded = [(layout.view(operand.tensor), operand.trailing) for operand in step.operands]
         operands = tuple(view.expanded(view.rank, more).broadcast(result.shape) for view, more in loaded)
         problems.append(Problem(step, sources, operands, result, plan.is_exact(step), uses[step.result]))
     return {port.tensor: layout.view(port.tensor) for port in plan.inputs + plan.outputs}, problems
+
+
+def _residuals_last(steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step]:
+    """Delays a product that only serves as another's residual until just before it, so that they can fuse."""
+    residuals = {o.tensor for step in steps if isinstance(step.head, Product) for o in step.operands}
+    inputs_only = {name for step in steps if step.head is None for name in step.reads}
+    ordered: list[Step] = []
+    delayed: dict[str, Step] = {}
+    for step in steps:
+        due = [delayed.pop(name) for name in dict.fromkeys(step.reads) if name in delayed]
+        is_residual = step.result in residuals and uses[step.result] == 1 and isinstance(step.head, Product)
+        # A pointwise step may overwrite what it reads last, so no reader of that may move past it.
+        if is_residual and not due and not inputs_only.intersection(step.reads):
+            delayed[step.result] = step
+        else:
+            ordered += [*due, step]
+    return ordered
 
 
 class _Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -48,13 +49,13 @@ def compile_missing(launches: Iterable[Launch], cache: Cache, target: Target) ->
     kernels = {
         code_key(launch, target): launch.kernel for launch in launches if isinstance(launch, KernelLaunch)
     }
-    missing = [key for key in kernels if cache.get(key) is None]
-    if missing:
-        with ThreadPoolExecutor(jobs()) as threads:
-            for key, cubin in zip(
-                missing, threads.map(lambda key: compile_kernel(kernels[key], target), missing), strict=True
-            ):
-                cache.put(key, cubin)
+
+    def compile(key: str) -> None:
+        with suppress(Error):  # it is raised again if the kernel is ever loaded
+            cache.put(key, compile_kernel(kernels[key], target))
+
+    with ThreadPoolExecutor(jobs()) as threads:
+        list(threads.map(compile, [key for key in kernels if cache.get(key) is None]))
 
 
 class Resident:

@@ -7,11 +7,21 @@ from dataclasses import replace
 from functools import partial
 
 from opgraph.steps import Move, Pool, Product, Softmax
-from runtime.cuda import blocks, depthwise, pointwise, products, reductions
+from runtime.cuda import (
+    blocks,
+    depthwise,
+    hopper_chain,
+    hopper_conv,
+    hopper_stem,
+    pointwise,
+    products,
+    reductions,
+    wgmma,
+)
 from runtime.cudnn import lowering as cudnn
 from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Target, Unfit, attempt
 
-LONGEST_SPAN = 2
+LONGEST_SPAN = 3
 
 
 def baseline(problem: Problem, target: Target) -> Candidate:
@@ -52,24 +62,27 @@ def _one(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
 
 
 def _several(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | Refusal]:
-    first, second = problems
-    feeds = (
-        first.uses == 1
-        and second.step.reads.count(first.step.result) == 1
-        and second.sources[:1] == (first.result,)
-    )
-    if (
-        feeds
-        and first.step.head is None
-        and isinstance(second.step.head, Product)
-        and blocks.is_thin_conv(second)
-    ):
-        yield from _on_blocks(second, first, target)
+    yield from hopper_chain.offers(problems, target)
+    maker, conv, *rest = problems if problems[0].step.head is None else (None, *problems)
+    is_thin = conv and isinstance(conv.step.head, Product) and blocks.is_thin_conv(conv)
+    if not (conv and is_thin) or (maker and not _feeds_only(maker, conv)):
+        return
+    if not rest:
+        yield from _on_blocks(conv, maker, target)
+    elif len(rest) == 1 and rest[0] and _feeds_only(conv, rest[0]):
+        yield from hopper_stem.offers(maker, conv, rest[0], target)
+
+
+def _feeds_only(first: Problem, second: Problem) -> bool:
+    once = first.uses == 1 and second.step.reads.count(first.step.result) == 1
+    return once and second.step.sources[:1] == (first.step.result,)
 
 
 def _specialized(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
     if depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
         yield from depthwise.offers(problem, target)
+    elif wgmma.is_byte_product(problem, target):
+        yield from hopper_conv.offers(problem, target)
     yield from cudnn.offers(problem)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opgraph.errors import Error
 from opgraph.plan import Plan
 from runtime.cache import Cache
+from runtime.cuda.launch import KernelLaunch
 from runtime.gpu.arena import Arena, lay_out_arena
 from runtime.gpu.buffers import Order, View
 from runtime.gpu.candidates import Launch, Problem, Target
@@ -28,6 +29,7 @@ class Program:
     launches: tuple[Launch, ...]
     arena: Arena
     placements: tuple[Placement, ...]
+    ends: tuple[int, ...]  # where each placement's launches end
     cache: Mapping[str, bytes]  # all that a later build of this program would look up
 
 
@@ -53,10 +55,11 @@ def build(
     )
 
     launches: list[Launch] = []
-    placements = []
+    placements, ends = [], []
     for span in _cover(problems, choices):
         choice, task = choices[span], tasks[span]
         launches += choice.launches(task)
+        ends.append(len(launches))
         microseconds = None if choice.seconds is None else choice.seconds * 1e6
         steps = tuple(problem.step.result for problem in task.problems)
         placements.append(Placement(steps, choice.backend, choice.label, microseconds, choice.passed_over))
@@ -64,11 +67,25 @@ def build(
         log.debug("%r runs on %s %s, fusing %r", steps, choice.backend, choice.label, fused)
         for name, reason in choice.passed_over:
             log.debug("  not %s: %s", name, reason)
+    launches = _to_and_fro(launches)
     compile_missing(launches, cache, target)
     for launch in launches:
         cache.keep(code_key(launch, target))
     views = tuple(ports[port.tensor] for port in plan.inputs + plan.outputs)
-    return Program(views, tuple(launches), lay_out_arena(launches), tuple(placements), cache.kept)
+    return Program(
+        views, tuple(launches), lay_out_arena(launches), tuple(placements), tuple(ends), cache.kept
+    )
+
+
+def _to_and_fro(launches: Sequence[Launch]) -> list[Launch]:
+    """Has each of our kernels start where the launch before it ended, on data that is still in L2."""
+    turned, backward = [], True
+    for launch in launches:
+        backward = isinstance(launch, KernelLaunch) and not backward
+        turned.append(
+            replace(launch, backward=True) if backward and isinstance(launch, KernelLaunch) else launch
+        )
+    return turned
 
 
 def _cover(problems: Sequence[Problem], choices: Mapping[tuple[int, int], Choice]) -> list[tuple[int, int]]:

@@ -150,7 +150,9 @@ class Tuner:
         compile_missing(
             [*launches, *(launch for each in references for launch in each)], self.cache, self.target
         )
+        log.debug("compiled our kernels for %d tasks", len(entrants))
         outcomes = self._build_plans(specs)
+        log.debug("built plans for %d cuDNN graphs", len(specs))
         with driver.new_stream() as stream:
             for (contest, candidates), reference in zip(entrants, references, strict=True):
                 only = len(candidates) == 1 and repr(list(candidates[0].launches)) == repr(reference)

@@ -54,7 +54,7 @@ def test_backends_says_who_runs_the_products(name):
 
 
 def test_a_step_that_cudnn_cannot_run_is_named():
-    plan = compiled(CONV.replace("scale=0.002", "scale=0.002, zero_point=100"))
+    plan = compiled(CONV.replace("scale=0.002", "scale=0.002, zero_point=100").replace("param w", "input w"))
     with pytest.raises(
         opgraph.Error, match="no allowed back end can run y: it takes no zero point on weights"
     ):

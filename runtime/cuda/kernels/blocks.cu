@@ -1,27 +1,41 @@
 // Space to depth: makes each BLOCK_H × BLOCK_W block of a thin, padded image into one pixel of many channels.
 //
-//     channel = (row in block * BLOCK_W + column in block) * CHANNELS + c        then zeros, up to the pitch
+//     channel = (row in block * BLOCK_W + column in block) * DEPTH + c        DEPTH is CHANNELS, rounded up
 //
 // The image is the result of `Formula`, on [N, H, W, C], and is never stored. A thread makes 16 bytes.
 #include "problem.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) blocks(const __grid_constant__ Args args) {
     await_inputs();
-    const Index thread = thread_index<Index>();
+    const Index thread = thread_index<Index>(args);
     if (thread >= Work::PRODUCT) return;
-    constexpr int RUN = 16 / sizeof(Blocks::Element), ROW = BLOCK_W * CHANNELS;
+    using T = Blocks::Element;
+    constexpr int RUN = 16 / sizeof(T), PIXELS = RUN / DEPTH;
     Index at[4];
     Work::split(thread, at);
-    const u32 first = at[3] *= RUN;
-    Pack<Blocks::Element, RUN> run = {};
-    UNROLL for (int i = 0; i < RUN; i++) {
-        const u32 cell = first + i;
-        const Index y = at[1] * BLOCK_H + (int)(cell / ROW) - PAD_H, x = at[2] * BLOCK_W + (int)(cell % ROW / CHANNELS) - PAD_W;
-        const Index from[4] = {at[0], y, x, (int)(cell % CHANNELS)};
-        const int no_head[1] = {};
-        if (cell >= BLOCK_H * ROW) continue;
-        const bool inside = y >= 0 && y < IMAGE_H && x >= 0 && x < IMAGE_W;
-        run.set_bits(i, inside ? evaluate_at<Formula>(args, from, no_head, 1).bits(0) : (u32)FILL);
+    Index from[4] = {at[0], 0, 0, 0};
+    Formula::Fixed<DEPTH> fixed;
+    fixed.load(args, from, CHANNELS);
+    Formula::Varying<DEPTH> varying[PIXELS];
+    bool inside[PIXELS], used[PIXELS];
+    UNROLL for (int p = 0; p < PIXELS; p++) {
+        const u32 cell = at[3] * PIXELS + p;
+        from[1] = at[1] * BLOCK_H + (int)(cell / BLOCK_W) - PAD_H;
+        from[2] = at[2] * BLOCK_W + (int)(cell % BLOCK_W) - PAD_W;
+        used[p] = BLOCK_H * BLOCK_W == Work::at(3) * PIXELS || cell < BLOCK_H * BLOCK_W;
+        inside[p] = used[p] && (u32)from[1] < IMAGE_H && (u32)from[2] < IMAGE_W;
+        varying[p].load(args, from, inside[p] ? CHANNELS : 0);
     }
+    Pack<T, RUN> run = {};
+    UNROLL for (int p = 0; p < PIXELS; p++) {
+        const int no_head[DEPTH] = {};
+        const auto pixel = evaluate<Formula>(args, no_head, fixed, varying[p]);
+        if constexpr (IS_BYTE<T> && DEPTH == 4) {  // zero weights cancel whatever the fourth channel holds
+            run.words[p] = inside[p] ? pixel.words[0] : (FILL & 0xff) * 0x01010101u;
+        } else {
+            UNROLL for (int c = 0; c < CHANNELS; c++) run.set_bits(p * DEPTH + c, inside[p] ? pixel.bits(c) : (u32)FILL);
+        }
+    }
+    at[3] *= RUN;
     Blocks::store(Blocks::address(args, at), run);
 }

@@ -34,7 +34,7 @@ DEVICE constexpr bool quad_is_used(int quad, int column) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const __grid_constant__ Args args) {
-    const Index thread = thread_index<Index>();
+    const Index thread = thread_index<Index>(args);
     if (!CONSTANT_WEIGHTS) await_inputs();
     Index at[4];
     Work::split(least<Index>(thread, Work::PRODUCT - 1), at);

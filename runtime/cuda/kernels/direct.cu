@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) direct(const __grid_constant__ Args args) {
     await_inputs();
-    const Index thread = thread_index<Index>();
+    const Index thread = thread_index<Index>(args);
     if (thread >= Result::PRODUCT) return;
     Index at[AXES];
     Result::split(thread, at);

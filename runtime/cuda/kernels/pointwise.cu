@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const __grid_constant__ Args args) {
     await_inputs();
-    const Index thread = thread_index<Index>();
+    const Index thread = thread_index<Index>(args);
     if (thread >= Work::PRODUCT) return;
     Index at[Work::COUNT];
     Work::split(thread, at);

@@ -27,7 +27,7 @@ template <class V> DEVICE V combine(V a, V b) {
 extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant__ Args args) {
     await_inputs();
     constexpr int RUNS = 32 / SPLIT;
-    const Index thread = thread_index<Index>(), item = thread / 32 * RUNS + thread % RUNS;
+    const Index thread = thread_index<Index>(args), item = thread / 32 * RUNS + thread % RUNS;
     const int part = thread % 32 / RUNS;
     Index at[5];
     Work::split(least<Index>(item, Work::PRODUCT - 1), at);

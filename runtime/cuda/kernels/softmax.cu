@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) softmax(const __grid_constant__ Args args) {
     await_inputs();
-    const Index thread = thread_index<Index>(), row = thread / LANES;
+    const Index thread = thread_index<Index>(args), row = thread / LANES;
     Index at[Rows::COUNT + 1];
     Rows::split(least<Index>(row, Rows::PRODUCT - 1), at);
     Index& column = at[Rows::COUNT];

@@ -76,6 +76,9 @@ template <class T, int SLOT, int ALIGN, i64... STRIDES> struct Tensor {
                 UNROLL for (int j = 0; j < WORDS; j++) moved.words[j] = pack.words[i * WORDS + j];
                 if (i * EACH < count) ((Words<MOVE<N>>*)to)[i] = moved;
             }
+        } else if constexpr (MOVE<N> == 2 && sizeof(T) == 1) {
+            UNROLL for (int i = 0; i < N; i += 2)
+                if (i < count) *(u16*)(to + i) = pack.words[i / 4] >> i % 4 * 8;
         } else {
             UNROLL for (int i = 0; i < N; i++)
                 if (i < count) to[i * STEP] = pack.bits(i);
@@ -86,6 +89,7 @@ template <class T, int SLOT, int ALIGN, i64... STRIDES> struct Tensor {
 // A run from each of several tensors.
 template <int N, class... Tensors> struct Runs {
     template <class A, class I> DEVICE void load(const A&, const I*, int) {}
+    template <class P> DEVICE void set_first(const P&) {}
 };
 
 template <int N, class First, class... Rest> struct Runs<N, First, Rest...> {
@@ -95,6 +99,10 @@ template <int N, class First, class... Rest> struct Runs<N, First, Rest...> {
     template <class A, class I> DEVICE void load(const A& args, const I* index, int count) {
         first = First::template load<N>(First::address(args, index), count);
         rest.load(args, index, count);
+    }
+
+    template <class P> DEVICE void set_first(const P& run) {
+        if constexpr (SAME<P, decltype(first)>) first = run;
     }
 
     template <int WHICH, class V> DEVICE V get(int i) const {
@@ -134,4 +142,7 @@ DEVICE void finish(const A& args, const I* index, const S (&s)[N], int count) {
     F::Y::store(F::Y::address(args, index), evaluate_at<F>(args, index, s, count), count);
 }
 
-template <class I> DEVICE I thread_index() { return (I)blockIdx.x * blockDim.x + threadIdx.x; }
+// Kernels take turns at going backward, so that each starts on what the last one left in L2.
+template <class A> DEVICE u32 block_index(const A& args) { return args.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
+template <class I, class A> DEVICE I thread_index(const A& args) { return (I)block_index(args) * blockDim.x + threadIdx.x; }

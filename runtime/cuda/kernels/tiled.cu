@@ -79,7 +79,7 @@ DEVICE void multiply(const u32* xs, const u32* ws, S (&sums)[2][4][4], S (&x_sum
 extern "C" __global__ void __launch_bounds__(128) tiled(const __grid_constant__ Args args) {
     __shared__ Words<16> tiles[2][2][64 * PITCH / 4];
     constexpr Index ROW_TILES = (Rows::PRODUCT + 63) / 64, COLUMN_TILES = (COLUMNS + 63) / 64;
-    const Index block = blockIdx.x, batch = block / (ROW_TILES * COLUMN_TILES);
+    const Index block = block_index(args), batch = block / (ROW_TILES * COLUMN_TILES);
     const Index first_row = block / COLUMN_TILES % ROW_TILES * 64, first_column = block % COLUMN_TILES * 64;
     const auto locate = [&](Index* at, Index row, Index column) {
         Batch::split(batch, at);

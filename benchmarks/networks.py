@@ -1,0 +1,143 @@
+"""Times int8 networks, from photo bytes to logits, beside PyTorch in fp16. Needs a GPU and PyTorch.
+
+    python benchmarks/networks.py [MODEL…] [--batch N…] [--photos DIR] [--also cudnn fp16] [--json FILE]
+
+A model is a graph that `opgraph quantize` wrote, or the name of one in graphs/, which is then quantized here
+with random weights. Every contender replays from a CUDA graph, with its input on the GPU, and they take turns.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+from peer import graphed, pytorch_network
+
+import opgraph
+import runtime
+from opgraph import photos, resources
+from opgraph.check import check
+from opgraph.ir import Graph, Param
+from opgraph.quantizer import quantize
+from opgraph.types import TensorType, to_real
+from opgraph.weights import bind, random_weights
+from runtime.gpu.driver import time_each
+
+TURNS, CALLS = 5, 30
+
+
+def load(model: str, images: np.ndarray) -> Graph:
+    if Path(model).exists():
+        return bind(opgraph.read(model), None)
+    graph = opgraph.read(resources.path(f"graphs/{model}.og"))
+    return quantize(bind(graph, random_weights(graph)), lambda _: [{"image": images[:8]}])
+
+
+def in_fp16(graph: Graph) -> Graph:
+    """The same network with f16 wherever it has int8."""
+    arrays = graph.arrays()
+    params = [
+        Param(
+            p.name, TensorType("f16", p.type.shape), data=to_real(arrays[p.name], p.type, arrays).astype("f2")
+        )
+        if p.type.scale
+        else p
+        for p in graph.params
+    ]
+    nodes = [
+        replace(n, op="cast", attributes={"dtype": "f16"}) if "scale" in n.attributes else n
+        for n in graph.nodes
+    ]
+    return check(replace(graph, params=tuple(params), nodes=tuple(nodes)))
+
+
+def measure(graph: Graph, images: np.ndarray, also: list[str]) -> dict[str, Any]:
+    """Milliseconds for each contender, once their answers have been checked."""
+    x, dims = cupy.asarray(images), {"N": len(images)}
+    plan = opgraph.compile(graph, dims=dims)
+    calls: dict[str, Callable[[], object]] = {}
+    logits: dict[str, Any] = {}
+
+    def enter(name: str, plan: opgraph.Plan, **options: Any) -> None:
+        engine = runtime.Engine(plan, "cuda", **options)
+        out = engine({"image": x})
+        calls[name], (logits[name],) = lambda: engine({"image": x}, out), out.values()
+
+    start = time.perf_counter()
+    enter("opgraph", plan)
+    build_seconds = time.perf_counter() - start
+    if "cudnn" in also:
+        enter("opgraph, cuDNN only", plan, backends=["cudnn"])
+    if "fp16" in also:
+        enter("opgraph fp16", opgraph.compile(in_fp16(graph), dims=dims))
+    network, shared = pytorch_network(plan.graph), torch.from_dlpack(x)
+    torch._dynamo.reset()
+    compiled = torch.compile(network, dynamic=False)
+    calls["PyTorch eager"], logits["PyTorch eager"] = graphed(lambda: network(shared))
+    calls["torch.compile"], logits["torch.compile"] = graphed(lambda: compiled(shared))
+
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(TURNS):
+        for name, call in calls.items():
+            seconds[name] += time_each(call, CALLS + 5)[5:]
+
+    answers = {
+        name: cupy.asnumpy(cupy.from_dlpack(array)).astype(np.float64) for name, array in logits.items()
+    }
+    (on_cpu,) = runtime.execute(plan, {"image": images[-2:]}, device="cpu").values()
+    for name, answer in answers.items():
+        if name in ("opgraph", "opgraph, cuDNN only") and not np.array_equal(answer[-2:], on_cpu):
+            raise SystemExit(f"{name} does not give the CPU's logits")
+        if not np.corrcoef(answer.ravel(), answers["opgraph"].ravel())[0, 1] > 0.9:
+            raise SystemExit(f"{name} does not compute the same network")
+    milliseconds = {name: statistics.median(times) * 1e3 for name, times in seconds.items()}
+    return {"model": graph.name, "batch": len(images), "build_seconds": build_seconds, "ms": milliseconds}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", default=["resnet50"])
+    parser.add_argument("--batch", type=int, nargs="+", default=[256, 1])
+    parser.add_argument("--photos", type=Path, help="a folder of photos; by default, random bytes")
+    parser.add_argument(
+        "--also", nargs="+", choices=["cudnn", "fp16"], default=[], help="more of our own engines"
+    )
+    parser.add_argument("--json", type=Path, help="write the figures here too")
+    args = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+    images = np.random.default_rng(0).integers(0, 256, (max(*args.batch, 8), 224, 224, 3), np.uint8)
+    if args.photos:
+        frame = photos.frame_of(TensorType("u8", (1, 3, 224, 224)), {}, nhwc=True)
+        assert frame
+        images = np.resize(next(photos.batches(photos.find(args.photos), frame, len(images))), images.shape)
+    card = torch.cuda.get_device_name()
+    print(f"{card}, PyTorch {torch.__version__}; medians of {TURNS * CALLS} calls")
+    results = []
+    for model in args.models:
+        graph = load(model, images)
+        for batch in args.batch:
+            results.append(result := measure(graph, images[:batch], args.also))
+            print(f"\n{graph.name}, batch {batch} (built in {result['build_seconds']:.0f} s)")
+            for name, ms in result["ms"].items():
+                speed = result["ms"]["torch.compile"] / ms
+                print(
+                    f"  {name:20} {ms:8.3f} ms {batch / ms * 1e3:9,.0f} images/s {speed:6.2f}× torch.compile",
+                    flush=True,
+                )
+            if args.json:
+                args.json.write_text(json.dumps({"card": card, "results": results}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

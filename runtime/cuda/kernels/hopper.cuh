@@ -1,0 +1,74 @@
+// Hopper's barriers, copy engine and warpgroup products. Shared memory is addressed by 32-bit offsets.
+//
+// The launcher writes `wgmma` itself, for each width that a kernel uses, as each accumulator is an operand.
+#pragma once
+#include "values.cuh"
+
+template <class T> DEVICE T& shared_memory() {
+    extern __shared__ __align__(1024) u8 dynamic_shared[];
+    return *(T*)dynamic_shared;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// A phase ends when `count` threads have arrived and every byte that was expected has landed.
+struct Barrier {
+    u64 state;
+
+    DEVICE void init(int count) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+    }
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    DEVICE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+    // Returns once the phase with this parity has ended. On a new barrier, parity 1 has.
+    DEVICE void wait(int parity) {
+        asm volatile(
+            "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+            ::"r"(shared_address(this)), "r"(parity) : "memory");
+    }
+};
+
+// Orders this thread's ordinary writes to shared memory before reads by the copy engine or by wgmma.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void sync_warpgroups(int id, int count) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(128 * count) : "memory"); }
+
+DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
+DEVICE void copy_box(void* to, const void* map, int column, int row, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
+}
+
+// One tap of a run of windows, the first of which has its corner at (n, y, x).
+DEVICE void copy_taps(void* to, const void* map, int c, int x, int y, int n, int tap_x, int tap_y, Barrier& done) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
+        ::"r"(shared_address(to)), "l"(map), "r"(c), "r"(x), "r"(y), "r"(n), "r"(shared_address(&done)),
+        "h"((u16)tap_x), "h"((u16)tap_y) : "memory");
+}
+
+template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of accumulators across a wait.
+template <int N> DEVICE void pin(int (&sums)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(sums[i])::"memory");
+}

@@ -1,0 +1,105 @@
+// A pointwise step on an image of up to 4 channels, a conv of stride 2, and a 3×3 max pool of stride 2 and pad 1.
+//
+// A block makes BAND rows of the pooled result. It first writes the image that they need into shared memory as
+// cells of 2 × 2 pixels by 4 channels, 16 bytes each. On cells the conv has stride 1, and wgmma reads its windows
+// in place: the cell to the right is both the next output's, and the next 16 bytes of this output's sum.
+//
+// Here the product's 64 rows are filters and its columns are one row of the conv, so lane 4g + t of warp w holds
+//
+//     filters   16w + 2g, + 1             and pools   column  8i + 2t - 1, from the lane before,
+//     columns   8i + 2t, + 1                          with its own two, into pooled column 4i + t
+//
+// The conv's formula never falls as its sum rises. So the sums are pooled first, and only a quarter are rounded.
+#include "tiles.cuh"
+
+constexpr int CELL_ROWS = 2 * BAND + CELLS_H, PITCH = WIDTH + CELLS_W, STEPS = CELLS_H * CELLS_W / 2;
+constexpr int LOWEST = (int)0x80000000;
+
+struct Shared {
+    u8 weights[STEPS][2][64][16];
+    Words<16> cells[CELL_ROWS * PITCH];
+    Barrier weights_full;
+};
+static_assert(sizeof(Shared) <= SHARED);
+
+DEVICE void load_cells(const Args& args, Shared& shared, Index image, int first_row) {
+    Index at[4] = {image, 0, 0, 0};
+    Pixels::Fixed<4> fixed;
+    fixed.load(args, at, DEPTH);
+    constexpr int AT_ONCE = 3;
+    for (int first = threadIdx.x; first < CELL_ROWS * PITCH; first += 128 * AT_ONCE) {
+        Pixels::Varying<4> varying[AT_ONCE][4];
+        bool inside[AT_ONCE][4];
+        UNROLL for (int i = 0; i < 4 * AT_ONCE; i++) {
+            const u32 cell = first + i / 4 * 128;
+            at[1] = 2 * (first_row + (int)(cell / PITCH)) + i % 4 / 2 - PAD_H;
+            at[2] = 2 * (int)(cell % PITCH) + i % 2 - PAD_W;
+            inside[i / 4][i % 4] = (u32)at[1] < IMAGE_H && (u32)at[2] < IMAGE_W;
+            varying[i / 4][i % 4].load(args, at, inside[i / 4][i % 4] ? DEPTH : 0);
+        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            Words<16> cell;
+            UNROLL for (int p = 0; p < 4; p++) {
+                const int no_head[4] = {};
+                const u32 word = evaluate<Pixels>(args, no_head, fixed, varying[i][p]).words[0];
+                cell.words[p] = inside[i][p] ? word : (FILL & 0xff) * 0x01010101u;
+            }
+            if (first + i * 128 < CELL_ROWS * PITCH) shared.cells[first + i * 128] = cell;
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(128, 3) hopper_stem(const __grid_constant__ Args args) {
+    Shared& shared = shared_memory<Shared>();
+    if (threadIdx.x == 0) {
+        shared.weights_full.init(1);
+        publish_shared();
+        shared.weights_full.arrive_expecting(sizeof(shared.weights));
+        copy_bytes(shared.weights, args.pointers[0], sizeof(shared.weights), shared.weights_full);
+    }
+    constexpr int BANDS = (OUT_H + BAND - 1) / BAND;
+    const int block = block_index(args), lane = threadIdx.x % 32, t = lane % 4, top = block % BANDS * BAND;
+    Index at[4] = {block / BANDS, 0, 0, (int)threadIdx.x / 4 * 2};
+    const int count = least<int>(2, CHANNELS - at[3]);
+    Formula::Fixed<2> fixed;
+    fixed.load(args, at, count);
+    await_inputs();
+    load_cells(args, shared, at[0], 2 * top - 1);
+    publish_shared();
+    __syncthreads();
+    shared.weights_full.wait(0);
+
+    int sums[WIDTH / 2], largest[WIDTH / 2];
+    const auto convolve = [&](int row) {
+        const u64 a = unswizzled(shared_address(shared.weights), 1024);
+        const u64 b = unswizzled(shared_address(shared.cells + row * PITCH), 16);
+        begin_products();
+        UNROLL for (int k = 0; k < STEPS; k++)
+            wgmma(sums, advanced(a, 2048 * k), advanced(b, 16 * (2 * k / CELLS_W * PITCH + 2 * k % CELLS_W)), k > 0);
+        commit_products();
+        await_products<0>();
+        pin(sums);
+    };
+    convolve(0);
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) largest[i] = top ? sums[i] : LOWEST;
+#pragma unroll 1
+    for (int row = 0; row < least(BAND, OUT_H - top); row++) {
+        convolve(2 * row + 1);
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) largest[i] = most(largest[i], sums[i]);
+        convolve(2 * row + 2);
+        at[1] = top + row;
+        int wrapped[2] = {LOWEST, LOWEST};  // the last lane's odd column, which belongs with the next i
+        UNROLL for (int i = 0; i < WIDTH / 8; i++) {
+            int pooled[2];
+            UNROLL for (int f = 0; f < 2; f++) {
+                const int j = 4 * i + 2 * f, odd = most(largest[j + 1], sums[j + 1]);
+                const int before = __shfl_sync(~0u, t == 3 ? wrapped[f] : odd, t ? lane - 1 : lane + 3);
+                pooled[f] = most(most(before, odd), most(largest[j], sums[j]));
+                wrapped[f] = odd, largest[j] = sums[j], largest[j + 1] = sums[j + 1];
+            }
+            at[2] = 4 * i + t;
+            const auto run = evaluate<Formula>(args, pooled, fixed, Formula::Varying<2>{});
+            Formula::Y::store(Formula::Y::address(args, at), run, 4 * i + 3 < OUT_W || at[2] < OUT_W ? count : 0);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+// What the Hopper kernels share: operand descriptors, and the way from accumulators to runs of channels.
+//
+// A warpgroup's product is 64 rows by N columns. Lane 4g + t of warp w holds rows 16w + g and 16w + g + 8, and
+// columns 2t and 2t + 1 of every eight. The filters are packed in the order that makes those columns adjacent
+// channels, so results go from registers to memory in runs, with no pass through shared memory:
+//
+//     channel    0 … RUN-1 │ RUN … │ 2 RUN … │ 3 RUN … ║ 4 RUN …
+//     t              0     │   1   │    2    │    3    ║   0         one "group" of 4 RUN channels, then the next
+#pragma once
+#include "hopper.cuh"
+#include "problem.cuh"
+
+// Rows of WIDTH bytes, swizzled as the copy engine writes them. The pattern follows the address, so a matrix
+// may start at any row of a buffer that is aligned to 1024 bytes, and at any 32 bytes of that row.
+template <int WIDTH> DEVICE u64 swizzled(u32 address) {
+    constexpr u64 MODE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3;
+    return (MODE << 30 | WIDTH / 2) << 32 | (1 << 16 | address >> 4);
+}
+
+// The same matrix, `bytes` on. The address is the low field, and cannot carry out of it.
+DEVICE u64 advanced(u64 matrix, int bytes) { return matrix >> 32 << 32 | ((u32)matrix + bytes / 16); }
+
+// Blocks of 8 rows × 16 bytes, 128 bytes apart down the rows and `step` bytes apart along them.
+DEVICE u64 unswizzled(u32 address, int step) { return 8ull << 32 | (step / 16 << 16 | address >> 4); }
+
+// A position in a ring of stages.
+template <int STAGES> struct Ring {
+    int stage = 0, parity = 0;
+
+    DEVICE void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// The formula's per-channel operands for WIDTH channels from `first` on. The struct's tail keeps the four runs
+// that a warp reads at once on different banks.
+template <class F, int RUN, int WIDTH, int CHANNELS> struct FixedTable {
+    struct alignas(16) Entry { typename F::template Fixed<RUN> run; } entries[WIDTH / RUN];
+
+    DEVICE void load(const Args& args, int first, int thread, int threads) {
+        for (int i = thread; i < WIDTH / RUN; i += threads) {
+            Index at[Rows::COUNT + 1] = {};
+            const int channel = at[Rows::COUNT] = first + i * RUN;
+            entries[i].run.load(args, at, least(RUN, CHANNELS - channel));
+        }
+    }
+};
+
+// One of a thread's rows of the result.
+struct Row {
+    Index at[Rows::COUNT + 1];
+    bool inside;
+
+    // `Grid` is `Rows`, or that with padding that is computed and dropped.
+    DEVICE void locate(Index row) {
+        Grid::split(row, at);
+        inside = true;
+        UNROLL for (int i = 0; i < Rows::COUNT; i++)
+            if (i == 0 || Grid::at(i) != Rows::at(i)) inside &= at[i] < Rows::at(i);
+    }
+
+    // Moves to a run, and gives how much of it exists.
+    template <int RUN, int WIDTH, int CHANNELS> DEVICE int seek(int channel) {
+        at[Rows::COUNT] = channel;
+        if (CHANNELS % WIDTH == 0) return inside ? RUN : 0;
+        return !inside || channel >= CHANNELS ? 0 : run_length<RUN, CHANNELS>(channel);
+    }
+};
+
+// The first of this thread's two rows, within its warpgroup's 64.
+DEVICE int first_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
+
+// The same in all lanes, and known to the compiler to be so.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// Applies a formula to one run of the upper or lower row.
+template <class F, int RUN, int N, class Fixed, class Varying>
+DEVICE auto evaluate_run(const Args& args, const int (&sums)[N], int group, int half, const Fixed& fixed, const Varying& varying) {
+    int run[RUN];
+    UNROLL for (int i = 0; i < RUN; i++) run[i] = sums[2 * group * RUN + i / 2 * 4 + 2 * half + i % 2];
+    return evaluate<F>(args, run, fixed, varying);
+}

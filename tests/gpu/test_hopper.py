@@ -1,0 +1,101 @@
+"""Every candidate for the shapes that the Hopper kernels take, ragged ones too, gives the CPU's bytes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from networks import assert_as_on_cpu, compiled, inputs_for
+
+import runtime
+
+UNIT = """opgraph 1
+block unit(x, c, k, taps=1, stride=1, dilation=1) {
+  param s: f32[k]
+  param w: i8[k, c, taps, taps](scale=s, axis=0)
+  param b: f32[k]
+  return conv(x, w, pad=same, stride=stride, dilation=dilation) |> bias(b)
+}
+block rounded(x) { return relu(x) |> requantize(scale=0.02, zero_point=-128) }
+"""
+
+
+def image(n, c, h, w, zero_point=-5):
+    return f"input x: i8[{n}, {c}, {h}, {w}](scale=0.02, zero_point={zero_point}, layout=nhwc)\n"
+
+
+def conv(n, c, h, w, k, options="", zero_point=-5):
+    return image(n, c, h, w, zero_point) + f"a = unit(x, {c}, {k}{options})\noutput y = rounded(a)"
+
+
+def bottleneck(n, h, w, c, wide, narrow, stride=1):
+    return (
+        image(n, c, h, w)
+        + f"""side = unit(x, {c}, {wide}, stride={stride}) |> requantize(scale=0.03, zero_point=2)
+        a = unit(x, {c}, {narrow}, taps=3, stride={stride}) |> rounded
+        b = unit(a, {narrow}, {wide}) |> add(side) |> rounded
+        c = unit(b, {wide}, {narrow}) |> rounded
+        d = unit(c, {narrow}, {narrow}, taps=3) |> rounded
+        e = unit(d, {narrow}, {wide}) |> add(b) |> rounded
+        output y = e
+        f = unit(e, {wide}, {c})
+        output z = requantize(f, scale=0.02)"""
+    )
+
+
+def stem(n, c, h, w, k, taps):
+    return f"""input x: u8[{n}, {c}, {h}, {w}](layout=nhwc)
+    a = sub(x, 120.5) |> div(58) |> requantize(scale=0.019, zero_point=-14)
+    b = unit(a, {c}, {k}, taps={taps}, stride=2) |> rounded
+    output y = max_pool(b, window=3, stride=2, pad=1)"""
+
+
+CASES = {
+    "matrix": ("hopper_conv matrix", conv(9, 64, 37, 61, 256)),
+    "matrix, ragged": ("hopper_conv matrix", conv(3, 24, 13, 11, 136)),
+    "matrix, deep": ("hopper_conv matrix", conv(2, 1200, 7, 9, 300)),
+    "halo": ("hopper_conv halo", conv(7, 64, 50, 57, 64, ", taps=3")),
+    "halo, dilated": ("hopper_conv halo", conv(2, 250, 9, 10, 40, ", taps=3, dilation=2")),
+    "halo, thin": ("hopper_conv halo", conv(2, 17, 21, 19, 17, ", taps=5")),
+    "taps, strided": ("hopper_conv taps", conv(5, 128, 29, 31, 128, ", taps=3, stride=2")),
+    "taps, zero padding": ("hopper_conv taps", conv(3, 96, 11, 12, 72, ", taps=3", zero_point=0)),
+    "chain": ("hopper_chain", bottleneck(12, 55, 57, 64, 256, 64)),
+    "chain, ragged": ("hopper_chain", bottleneck(3, 13, 11, 144, 192, 48, stride=2)),
+    "stem": ("hopper_stem", stem(3, 3, 224, 224, 64, 7)),
+    "stem, ragged": ("hopper_stem", stem(2, 1, 36, 43, 21, 3)),
+    "blocks": ("blocks + hopper_conv", stem(2, 3, 40, 64, 32, 3)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
+    from runtime.gpu import driver, program
+
+    if driver.current_target().capability != 90:
+        pytest.skip("it needs a Hopper GPU")
+    kernel, body = CASES[name]
+    plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
+    inputs = inputs_for(plan)
+    assert len(np.unique(runtime.execute(plan, inputs, "cpu")["y"])) > 30
+    offers, seen = program.offers, set()
+
+    def only(rank):
+        """Leaves the `rank`-th candidate of this kernel where there is one, and else the plain kernel."""
+
+        def chosen(problems, target, backends):
+            found = offers(problems, target, backends)
+            mine = [offer for offer in found if offer.name.startswith(kernel) and hasattr(offer, "launches")]
+            return (
+                [replace(mine[rank], fallback=False)]
+                if rank < len(mine)
+                else found[-1:] * (len(problems) == 1)
+            )
+
+        return chosen
+
+    for rank in range(6):
+        monkeypatch.setattr(program, "offers", only(rank))
+        engine = runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
+        assert not [why for placement in engine.explain() for _, why in placement.passed_over]
+        assert_as_on_cpu(plan, inputs, engine(inputs))
+        seen |= {placement.kernel for placement in engine.explain() if placement.kernel.startswith(kernel)}
+    assert seen
