@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
+import opgraph
 import runtime
 
 
@@ -17,11 +18,16 @@ class Backend:
 
     def engine(self, plan, **options):
         """An untuned engine: timing candidates would multiply the time that the suite takes."""
-        backends = self.backends and list(self.backends)
-        return runtime.Engine(plan, device=self.device, backends=backends, **{"tune": False, **options})
+        options = {"device": self.device, "tune": False, **options}
+        try:
+            return runtime.Engine(plan, backends=self.backends, **options)
+        except opgraph.Error as error:
+            if self.backends != ("cudnn",) or "no allowed back end" not in str(error):
+                raise
+        return runtime.Engine(plan, **options)
 
 
-BACKENDS = {"cpu": Backend("cpu"), "cuda": Backend("cuda", ("cuda",)), "cudnn": Backend("cuda")}
+BACKENDS = {"cpu": Backend("cpu"), "cuda": Backend("cuda", ("cuda",)), "cudnn": Backend("cuda", ("cudnn",))}
 
 
 def _require(device):
@@ -49,7 +55,7 @@ def device(request):
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    """The CPU; the GPU with our own kernels alone ("cuda"); and with the default choice ("cudnn")."""
+    """The CPU; the GPU with our own kernels alone ("cuda"); and with cuDNN, if it takes the graph."""
     chosen = BACKENDS[request.param]
     _require(chosen.device)
     return chosen

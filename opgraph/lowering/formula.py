@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from opgraph.steps import Instruction, Operand
-from opgraph.types import INTEGERS, LIMITS
+from opgraph.types import INTEGERS, LIMITS, saturate
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,11 @@ class RealWriter(Writer):
         x = self.add(self.mul(x, self.number(1 / scale)), self.number(zero_point))
         if dtype in LIMITS:
             least, most = LIMITS[dtype]
-            low = None if x.low is None or (x.low <= least).all() else x.low
-            x = replace(x, low=low, high=None if x.high is None or (x.high >= most).all() else x.high)
+            low, high = (
+                None if b is None else saturate(b.astype(np.float32), dtype) for b in (x.low, x.high)
+            )
+            x = replace(x, low=None) if low is None or (low == least).all() else x
+            x = replace(x, high=None) if high is None or (high == most).all() else x
         return self.compute(x)
 
     def divide_to_grid(self, x: Real, dtype: str, scale: np.ndarray, zero_point: np.ndarray) -> str | float:

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
+from runtime.cudnn.library import frontend
 from runtime.cudnn.plans import Handle, Outcome, Request
 
 
@@ -44,6 +45,7 @@ def build_all(
             [threads.submit(build, replace(r, count=-(-r.count // n), stripe=i, stripes=n)) for i in range(n)]
             for r, n in zip(requests, stripes, strict=True)
         ]
+        frontend()  # the caller will need it, and importing it takes as long as the workers do
         for request, futures in zip(requests, parts, strict=True):
             outcomes = sorted({o.engine: o for future in futures for o in future.result()}.values())
             built = [outcome for outcome in outcomes if not outcome.fault]

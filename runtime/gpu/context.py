@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from opgraph.types import DTYPES
+from runtime.cudnn.graphs import CudnnLaunch
 from runtime.gpu import driver
 from runtime.gpu.candidates import Launch, Target
 from runtime.gpu.loader import Constants, Loader
@@ -15,13 +17,15 @@ from runtime.gpu.program import Program
 
 MAX_CONTEXTS = 8
 MAX_BINDINGS = 32
+CALLS_BEFORE_CAPTURE = 3
+Calls: TypeAlias = list[Callable[[int], None]]
 
 
 class Context:
     """An arena, a cuDNN handle with its plans, and the captured graphs of one program.
 
-    A captured graph fixes its pointers. So launches that touch the caller's arrays are made directly, and each
-    run of launches between them is captured once.
+    A captured graph fixes its pointers. So launches that touch the caller's arrays are made directly, and
+    each run of launches between them is captured once. Pointers that keep coming back get one whole graph.
     """
 
     def __init__(self, program: Program, target: Target, constants: dict[Any, Any]) -> None:
@@ -33,14 +37,13 @@ class Context:
         self.done = driver.new_event()
         self.stream: Any = None  # of the last call; holding it keeps its handle from being reused
         self.stand_ins: dict[int, Any] = {}
-        self.bindings: dict[tuple[int, ...], list[Callable[[int], None]]] = {}
+        self.bindings: dict[tuple[int, ...], Calls] = {}
+        self.calls_left: dict[tuple[int, ...], int] = {}  # until a binding is captured
         self.parts: list[Callable[[int], None] | list[Launch]] = []
-        stream = driver.new_stream()
+        self.private_stream = stream = driver.new_stream()
         for offset, byte, nbytes in program.arena.fills:
             driver.fill(self.arena.ptr + offset, byte, nbytes, stream)
-        for direct, run in itertools.groupby(
-            program.launches, lambda each: any(v.buffer.is_port for v in each.views)
-        ):
+        for direct, run in itertools.groupby(program.launches, _touches_a_port):
             if direct:
                 self.parts.append(list(run))
             else:
@@ -48,22 +51,32 @@ class Context:
                 self.parts.append(driver.capture(bound, stream) if len(bound) > 1 else bound[0])
         stream.synchronize()
 
-    def bound(self, pointers: tuple[int, ...]) -> list[Callable[[int], None]]:
+    def bound(self, pointers: tuple[int, ...]) -> Calls:
         """The calls that run the program with its ports at `pointers`."""
         calls = self.bindings.get(pointers)
         if calls is None:
-            bases = self.bases | {
-                view.buffer: at for view, at in zip(self.program.ports, pointers, strict=True)
-            }
-            calls = [
-                c
-                for part in self.parts
-                for c in (self.loader.bind(part, bases) if isinstance(part, list) else [part])
-            ]
             if len(self.bindings) >= MAX_BINDINGS:
-                del self.bindings[next(iter(self.bindings))]
-            self.bindings[pointers] = calls
+                oldest = next(iter(self.bindings))
+                del self.bindings[oldest]
+                self.calls_left.pop(oldest, None)
+            calls = self.bindings[pointers] = [
+                call
+                for part in self.parts
+                for call in (self.bind(part, pointers) if isinstance(part, list) else [part])
+            ]
+            if len(calls) > 1 or any(isinstance(launch, CudnnLaunch) for launch in self.program.launches):
+                self.calls_left[pointers] = CALLS_BEFORE_CAPTURE
+        elif pointers in self.calls_left:
+            self.calls_left[pointers] -= 1
+            if not self.calls_left[pointers]:
+                del self.calls_left[pointers]
+                whole = driver.capture(self.bind(self.program.launches, pointers), self.private_stream)
+                calls = self.bindings[pointers] = [whole]
         return calls
+
+    def bind(self, launches: Sequence[Launch], pointers: Sequence[int]) -> Calls:
+        ports = {view.buffer: at for view, at in zip(self.program.ports, pointers, strict=True)}
+        return self.loader.bind(launches, ChainMap(ports, self.bases))
 
     def stand_in(self, port: int) -> Any:
         """This context's own array for a port, for calls whose array the program cannot use as it is."""
@@ -74,6 +87,10 @@ class Context:
                 driver.reserve(view.buffer.nbytes), 0, DTYPES[view.dtype], view.shape, strides
             )
         return self.stand_ins[port]
+
+
+def _touches_a_port(launch: Launch) -> bool:
+    return any(view.buffer.is_port for view in launch.views)
 
 
 class ContextPool:
@@ -101,10 +118,11 @@ class ContextPool:
         stream.wait_event(context.done)
         return context
 
-    def give_back(self, context: Context, stream: Any) -> None:
-        context.stream = stream
+    def give_back(self, context: Context, stream: Any, used_stand_ins: bool = True) -> None:
         try:
-            context.done.record(stream)
+            if used_stand_ins or self.program.arena.nbytes:  # or else the next call has nothing to wait for
+                context.done.record(stream)
+            context.stream = stream
         finally:
             with self.returned:
                 self.idle.append(context)

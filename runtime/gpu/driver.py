@@ -6,8 +6,7 @@ import ctypes
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -221,20 +220,27 @@ def peak_rates() -> tuple[float, float]:
     ]
 
 
-@contextmanager
-def on_device(device: int) -> Iterator[None]:
-    """Makes `device` current, and turns CUDA's exceptions into ours."""
-    before = get_device()
-    set_device(device)
-    try:
-        yield
-    except OutOfMemory as error:
-        raise Error(f"out of GPU memory: {error}", hint="use a smaller batch") from None
-    except CUDA_ERRORS as error:
-        raise Error(f"the GPU failed: {error}") from None
-    finally:
-        if before != device:
-            set_device(before)
+class OnDevice:
+    """Makes `device` current, and turns CUDA's exceptions into ours. A class, as every call pays for it."""
+
+    __slots__ = ("before", "device")
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+
+    def __enter__(self) -> None:
+        self.before = get_device()
+        set_device(self.device)  # also gives a new thread its context
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.before != self.device:
+            set_device(self.before)
+        if error is None:
+            return
+        if isinstance(error, OutOfMemory):
+            raise Error(f"out of GPU memory: {error}", hint="use a smaller batch") from None
+        if isinstance(error, CUDA_ERRORS):
+            raise Error(f"the GPU failed: {error}") from None
 
 
 def load_function(cubin: bytes, name: str, shared: int) -> Any:

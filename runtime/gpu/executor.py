@@ -56,7 +56,7 @@ class GpuExecutor:
         self.pools: Recent[tuple, ContextPool] = Recent(MAX_PROGRAMS)
         self.routes: dict[tuple, _Route] = {}
         self.building = threading.Lock()
-        with driver.on_device(self.device):
+        with driver.OnDevice(self.device):
             self.target = driver.current_target()
             program = self._pool(self._program_key(plan.dims, {})).program
         self.device_name = self.target.name
@@ -68,7 +68,7 @@ class GpuExecutor:
 
     def step_times(self, inputs: Mapping[str, np.ndarray], repeats: int) -> list[float]:
         """Seconds for each placement, measured inside the whole network at `plan.dims`."""
-        with driver.on_device(self.device), driver.new_stream() as stream:
+        with driver.OnDevice(self.device), driver.new_stream() as stream:
             pool = self._pool(self._program_key(self.plan.dims, {}))
             program, context = pool.program, pool.borrow(stream)
             try:
@@ -76,8 +76,8 @@ class GpuExecutor:
                     driver.copy(
                         context.stand_in(index), ports.logical(driver.to_device(inputs[port.name]), port)
                     )
-                own = {view.buffer: context.stand_in(i).data.ptr for i, view in enumerate(program.ports)}
-                bound = context.loader.bind(program.launches, context.bases | own)
+                own = [context.stand_in(index).data.ptr for index in range(len(self.ports))]
+                bound = context.bind(program.launches, own)
                 groups = [bound[start:end] for start, end in itertools.pairwise((0, *program.ends))]
                 return driver.time_between(groups, stream, repeats)
             finally:
@@ -97,7 +97,7 @@ class GpuExecutor:
         if not well_named:
             ports.check_names(plan, inputs, out)
             raise Error("an input or an out= array is None")
-        with driver.on_device(self.device):
+        with driver.OnDevice(self.device):
             if stream is None:
                 return self._call(arrays, given, driver.current_stream())
             with driver.as_stream(stream) as current:
@@ -146,7 +146,7 @@ class GpuExecutor:
             for theirs, own in copies:
                 driver.copy(theirs, own)
         finally:
-            pool.give_back(context, stream)
+            pool.give_back(context, stream, bool(route.stand_ins))
 
     def _from_host(self, arrays: list[Any], stream: Any) -> dict[str, Any]:
         given_inputs, given_out = self._by_name(arrays)

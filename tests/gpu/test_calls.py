@@ -63,6 +63,16 @@ def test_a_warm_call_allocates_nothing(cupy):
     assert_as_on_cpu(plan, inputs, out)
 
 
+def test_arrays_that_come_back_are_read_anew(cupy):
+    """From the fourth call on, they replay from a graph of their own."""
+    plan = compiled(BLOCK)
+    engine, x = engine_for(plan, backends=["cudnn"]), cupy.zeros((4, 32, 10, 12), np.int8)
+    out = engine({"x": x})
+    for seed in range(6):
+        x.set((inputs := inputs_for(plan, seed))["x"])
+        assert_as_on_cpu(plan, inputs, engine({"x": x}, out))
+
+
 def test_work_is_ordered_on_the_callers_stream_with_no_wait(cupy):
     plan = compiled(BLOCK)
     engine, inputs = engine_for(plan), inputs_for(plan)
