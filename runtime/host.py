@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,3 +51,16 @@ class HostExecutor:
 
     def explain(self) -> list[Placement]:
         return [Placement((step.result,), "cpu", "numpy") for step in self.plan.steps]
+
+    def step_times(self, inputs: Mapping[str, np.ndarray], repeats: int) -> list[float]:
+        """Median seconds for each step, measured inside the whole network."""
+        ports.check_names(self.plan, inputs, None)
+        dims = ports.check_arrays(self.plan, inputs, {})
+        tensors = {port.tensor: ports.logical(inputs[port.name], port) for port in self.plan.inputs}
+
+        def run() -> np.ndarray:
+            marks = [time.perf_counter()]
+            self.program.run(tensors, dims, lambda: marks.append(time.perf_counter()))
+            return np.diff(marks)
+
+        return np.median([run() for _ in range(repeats)], axis=0).tolist()

@@ -38,7 +38,7 @@ _INT8_RATES = {80: 4096, 86: 2048, 89: 2048, 90: 8192}
 
 
 def peaks(engine: Engine) -> dict[str, float]:
-    """The GPU's rated "bytes" a second, and where known its operations a second by dtype. Empty on the CPU."""
+    """The GPU's rated "bytes" a second and, where known, operations a second by dtype. Empty on the CPU."""
     if engine.device != "cuda":
         return {}
     from runtime.gpu import driver

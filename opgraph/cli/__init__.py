@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from opgraph import __version__
-from opgraph.cli import bench, compile, doctor, explain, quantize, run, sources, verify
+from opgraph.cli import bench, compile, doctor, explain, profile, quantize, run, sources, verify
 from opgraph.cli.options import verbose_option
 from opgraph.errors import Error, printable
 
@@ -66,6 +66,7 @@ for _command in (
     quantize.quantize,
     verify.verify,
     bench.bench,
+    profile.profile,
     explain.explain,
     doctor.doctor,
 ):

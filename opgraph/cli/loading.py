@@ -84,15 +84,21 @@ def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:
         return runtime.Engine(plan, progress=report, **options)
 
 
-def check_target(target: Path, suffixes: tuple[str, ...], read: Iterable[Path | None]) -> None:
+def check_target(
+    target: Path, suffixes: tuple[str, ...], read: Iterable[Path | None], option: str = "-o"
+) -> None:
     """Refuses, before any long work, a file that cannot be written or is one that the command has `read`."""
     if target.suffix.lower() not in suffixes:
-        raise click.BadParameter(f"{str(target)!r} must end in {' or '.join(suffixes)}", param_hint="'-o'")
+        raise click.BadParameter(
+            f"{str(target)!r} must end in {' or '.join(suffixes)}", param_hint=f"'{option}'"
+        )
     if target.is_dir() or not target.parent.is_dir():
         reason = "it is a folder" if target.is_dir() else f"there is no folder {target.parent}"
         raise Error(f"cannot write: {reason}", Place(str(target)))
     if target.exists() and any(path and path.exists() and target.samefile(path) for path in read):
-        raise Error("is read by this command, and would be lost", Place(str(target)), "give -o another name")
+        raise Error(
+            "is read by this command, and would be lost", Place(str(target)), f"give {option} another name"
+        )
 
 
 def weights_file(graph: Graph, weights: Path | None) -> Path | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import numpy as np
@@ -30,7 +30,9 @@ class Program:
             for step in plan.steps
         }
 
-    def run(self, inputs: Arrays, dims: Mapping[str, int]) -> dict[str, np.ndarray]:
+    def run(
+        self, inputs: Arrays, dims: Mapping[str, int], after_step: Callable[[], None] = lambda: None
+    ) -> dict[str, np.ndarray]:
         """The plan's output tensors from its input tensors, both by tensor name and in logical shape.
 
         Inputs may have any strides, and are only read. Outputs are new arrays; an image is channels-last
@@ -42,6 +44,7 @@ class Program:
                 tensors[step.result] = kernel(tensors, concrete(self._plan.tensors[step.result].shape, dims))
                 for name in self._spent[step.result]:
                     del tensors[name]
+                after_step()
         return {port.tensor: tensors[port.tensor] for port in self._plan.outputs}
 
 
