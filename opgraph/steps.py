@@ -13,7 +13,8 @@ from typing import Literal, TypeAlias
 from opgraph.window import Slide
 
 # Each instruction's number of arguments. The float ones are single IEEE operations in f32, rounded to
-# nearest even, but for the transcendental ones. `min` and `max` give NaN if either argument is NaN.
+# nearest even, but for the transcendental ones. `min` and `max` give NaN if either argument is NaN,
+# and put 0 above -0.
 INSTRUCTIONS = {
     "fma": 3,  # a * b + c, rounded once
     "add": 2,

@@ -15,7 +15,7 @@ import numpy as np
 from opgraph.ir import Graph, Node
 from opgraph.ops import OPS
 from opgraph.plan import Plan, Port
-from opgraph.reference import real_result
+from opgraph.reference import real_result, wrapped_result
 from opgraph.steps import Step
 from opgraph.types import FLOATS, INTEGERS, Arrays, grid, saturate, to_real, to_stored
 
@@ -159,15 +159,14 @@ class _Reference:
             for name in node.reads:
                 if name not in reals:
                     reals[name] = to_real(self.stored[name], self.graph.types[name], self.stored)
-            reals[node.name] = self._meaning(node, reals)
+            meaning = wrapped_result if step.integer else real_result
+            reals[node.name] = meaning(self.graph, node, reals, self.dims)
             if step.integer or OPS[node.op].fusion == "moves":
                 bounds[node.name] = np.zeros(())
             elif OPS[node.op].fusion == "head":
                 bounds[node.name] = self._head_bound(node, reals) + UNDERFLOW
             else:
                 bounds[node.name] = self._pointwise_bound(node, reals, bounds) + UNDERFLOW
-            if step.integer and self.graph.types[node.name].is_plain_integer:  # such sums wrap
-                reals[node.name] = (reals[node.name] + 2**31) % 2**32 - 2**31
         return reals[step.result], bounds[step.result]
 
     def _meaning(self, node: Node, reals: Arrays) -> np.ndarray:

@@ -115,3 +115,10 @@ def test_random_right_plans_raise_no_false_alarm(seed):
     problem = problems.quantized(seed)
     plan = opgraph.compile(opgraph.parse(problem.text), problem.weights)
     assert all(report.ok for report in judged(plan, inputs=problem.inputs).values()), problem.text
+
+
+def test_a_product_that_wraps_from_beyond_f64s_reach_is_judged_exactly():
+    plan = opgraph.compile(opgraph.parse("opgraph 1\ngraph g {\ninput x: i32[1]\noutput y = mul(x, x)\n}"))
+    inputs = {"x": np.int32([2**31 - 1])}  # whose square is 2^62 - 2^32 + 1
+    verdicts = [next(judge_steps(plan, inputs, {"y": np.int32([y])})).ok for y in (1, 0)]
+    assert verdicts == [True, False]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opgraph.check import check
 from opgraph.ir import Graph, Param
-from opgraph.reference import real_result
+from opgraph.reference import wrapped_result
 from opgraph.sizes import names_in
 from opgraph.types import to_real, to_stored
 
@@ -19,7 +19,7 @@ def fold_constants(graph: Graph) -> Graph:
         type = graph.types[node.name]
         if all(name in arrays for name in node.reads) and not names_in(*type.shape):
             reals = {name: to_real(arrays[name], graph.types[name], arrays) for name in node.reads}
-            arrays[node.name] = to_stored(real_result(graph, node, reals, {}), type, arrays)
+            arrays[node.name] = to_stored(wrapped_result(graph, node, reals, {}), type, arrays)
             folded[node.name] = Param(node.name, type, place=node.place, data=arrays[node.name])
         elif node.op == "bias" and node.operands[0] in folded:  # its axis came from the op that is gone
             nodes.append(replace(node, attributes=dict(graph.settings[node.name])))

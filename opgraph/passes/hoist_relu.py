@@ -1,6 +1,6 @@
 """Moves a relu ahead of the rounding before it, so that both join one step.
 
-Zero lies on every grid and rounding keeps order, so the two commute.
+Zero lies on every grid and rounding keeps order, so the two commute on all but NaN.
 """
 
 from __future__ import annotations

@@ -1,0 +1,274 @@
+"""What each pass rewrites and leaves alone, that results survive, and where steps are cut."""
+
+import numpy as np
+import pytest
+
+import opgraph
+import runtime
+from opgraph import resources
+from opgraph.check import check
+from opgraph.lowering import lower
+from opgraph.passes import PASSES
+from opgraph.passes.fix_sizes import fix_sizes
+from opgraph.passes.fold_batch_norm import fold_batch_norm
+from opgraph.passes.fold_constants import fold_constants
+from opgraph.passes.hoist_relu import hoist_relu
+from opgraph.passes.prune import prune
+from opgraph.passes.sign_bytes import sign_bytes
+from opgraph.passes.widen_operands import widen_operands
+from opgraph.reference import real_result
+from opgraph.sizes import concrete
+from opgraph.types import INTEGERS, LIMITS, saturate, to_real, to_stored
+from opgraph.weights import bind, random_weights
+
+
+def bound(body, dims="N=2"):
+    graph = opgraph.parse(f"opgraph 1\ngraph g({dims}) {{\n{body}\n}}")
+    return bind(graph, random_weights(graph))
+
+
+def ops(graph):
+    return " ".join(node.op for node in graph.nodes)
+
+
+def meaning(graph):
+    """The stored outputs on seeded inputs, node by node in f64, with no part of the lowering or runtime."""
+    random, stored = np.random.default_rng(0), graph.arrays()
+    for value in graph.inputs:
+        shape, dtype = concrete(value.type.shape, graph.dims), value.type.dtype
+        noise = random.uniform(*LIMITS[dtype], shape) if dtype in INTEGERS else random.normal(0, 3, shape)
+        stored[value.name] = saturate(noise, dtype)
+    for node in graph.nodes:
+        reals = {name: to_real(stored[name], graph.types[name], stored) for name in node.reads}
+        real = real_result(graph, node, reals, graph.dims)
+        stored[node.name] = to_stored(real, graph.types[node.name], stored)
+    return {output.name: stored[output.value] for output in graph.outputs}
+
+
+def rewritten(rewrite, body, dims="N=2", within=0.0):
+    """The graph after one pass, which must keep its outputs' types and values."""
+    before = bound(body, dims)
+    after = check(rewrite(before))
+    expected, found = meaning(before), meaning(after)
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, 0, within, strict=True)
+    return after
+
+
+def run(body, **inputs):
+    return runtime.Engine(opgraph.compile(bound(body)), "cpu")(inputs)["y"].tolist()
+
+
+def test_sizes_are_fixed_unless_the_inputs_tell_them():
+    body = """input x: f32[N, C, 2*H]
+        param w: f32[4, C, 1]
+        output y = conv(x, w) |> reshape(shape=[N, R, -1])"""
+    graph = rewritten(fix_sizes, body, "N=2, C=3, H=5, R=4")
+    assert graph.dims == {"N": 2, "H": 5}
+    assert graph.types["x"].shape[1] == 3
+    assert graph.types["y"].shape[1] == 4
+
+
+def test_prune_keeps_inputs_and_the_params_that_scales_name():
+    body = """input x: i8[N, 2](scale=s)
+        input idle: f32[1]
+        param s: f32[1]
+        param t: f32[1]
+        param dead_scale: f32[1]
+        param dead_bias: f32[2]
+        dead = x |> bias(dead_bias) |> requantize(scale=dead_scale)
+        output y = requantize(x, scale=t)"""
+    graph = rewritten(prune, body)
+    assert [value.name for value in graph.inputs + graph.params + graph.nodes] == ["x", "idle", "s", "t", "y"]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "op", "expected"),
+    [
+        ("i8[N, 2](scale=0.5)", "i8[3, 2](scale=[1, 2, 4], axis=0)", "linear", "linear"),
+        ("i8[N, 2](scale=0.5)", "i8[3, 2](scale=[1, 2], axis=1)", "linear", "dequantize dequantize linear"),
+        ("i8[N, 2](scale=0.5)", "f32[3, 2]", "linear", "dequantize linear"),
+        ("i8[N, 2](scale=0.5)", "i8[N, 3](scale=0.5)", "concat", "concat"),
+        ("i8[N, 2](scale=0.5)", "i8[N, 3](scale=0.25)", "concat", "dequantize dequantize concat"),
+    ],
+)
+def test_operands_are_widened_only_where_they_cannot_be_used_as_stored(x, w, op, expected):
+    assert ops(rewritten(widen_operands, f"input x: {x}\ninput w: {w}\noutput y = {op}(x, w)")) == expected
+
+
+def test_constants_are_folded_with_their_rounding():
+    body = """input x: i8[N, 2](scale=1)
+        param w: f32[2, 2] = [1.25, 2.5, -0.75, 100]
+        q = w |> transpose(order=[1, 0]) |> quantize(scale=0.5)
+        output y = linear(x, q)"""
+    graph = rewritten(fold_constants, body)
+    assert ops(graph) == "linear"
+    assert graph.arrays()["q"].tolist() == [[2, -2], [5, 127]]
+
+
+def test_a_bias_keeps_its_axis_when_the_conv_before_it_is_folded():
+    body = "input b: f32[3]\nparam x: f32[1, 2, 3]\nparam w: f32[3, 2, 1]\noutput y = conv(x, w) |> bias(b)"
+    assert ops(rewritten(fold_constants, body)) == "bias"
+
+
+@pytest.mark.parametrize(
+    ("call", "exact"),
+    [
+        ("add(a, b)", lambda a, b: a + b),
+        ("sub(a, b)", lambda a, b: a - b),
+        ("mul(a, b)", lambda a, b: a * b),
+        ("bias(a, b, axis=0)", lambda a, b: a + b),
+        ("mul(a, 2147483647)", lambda a, b: a * 2147483647),
+    ],
+)
+@pytest.mark.parametrize("folded", [True, False])
+def test_integers_wrap_whether_or_not_they_are_folded(call, exact, folded):
+    a, b = [2**31 - 1, -(2**31), 2_000_000_011, -7], [2**31 - 1, 1, -1_999_999_973, 3]
+    expected = [(exact(*pair) + 2**31) % 2**32 - 2**31 for pair in zip(a, b, strict=True)]
+    source = f"param a: i32[4] = {a}" if folded else "input a: i32[4]"
+    inputs = {} if folded else {"a": np.int32(a)}
+    assert run(f"{source}\nparam b: i32[4] = {b}\noutput y = {call}", **inputs) == expected
+
+
+NORM = """input x: f32[N, 1, 4]
+    param w: f32[2, 1, 1] = [3, -1]
+    param b: f32[2] = [1, 5]
+    param gain: f32[2] = [4, 1]
+    param shift: f32[2] = [0.5, 0]
+    param mean: f32[2] = [2, -1]
+    param var: f32[2] = [4, 16]
+"""
+NORMED = "batch_norm(gain, shift, mean, var, eps=0)"
+
+
+@pytest.mark.parametrize(("bias", "offsets"), [("", [-3.5, 0.25]), ("|> bias(b)", [-1.5, 1.5])])
+def test_a_batch_norm_goes_into_the_conv(bias, offsets):
+    graph = rewritten(fold_batch_norm, f"{NORM}output y = conv(x, w) {bias} |> {NORMED}", within=1e-5)
+    assert ops(graph) == "conv bias"
+    found = {name: array.ravel().tolist() for name, array in graph.arrays().items()}
+    assert found == {"w": [6, -0.25], "shift": offsets}
+
+
+def test_params_that_others_read_survive_a_fold():
+    body = f"{NORM}output y = conv(x, w) |> {NORMED}\noutput z = conv(x, w) |> bias(shift)"
+    assert ops(rewritten(fold_batch_norm, body, within=1e-5)) == "conv bias conv bias"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "c = conv(x, w)\noutput c",
+        "c = conv(x, w) |> relu",
+        "input v: f32[2, 1, 1]\nc = conv(x, v)",
+        "param v: i8[2, 1, 1](scale=0.5)\nc = conv(x, v)",
+        "param v: f32[4]\nc = conv(x, w) |> bias(v, axis=2)",
+        "param v: f16[2, 1, 1] = [60000, 1]\nc = x |> mul(0.001) |> cast(dtype=f16) |> conv(v)",
+    ],
+    ids=["read twice", "relu between", "run-time weights", "quantized", "bias on pixels", "would overflow"],
+)
+def test_a_batch_norm_stays(before):
+    assert ops(rewritten(fold_batch_norm, f"{NORM}{before}\noutput y = c |> {NORMED}")).endswith("batch_norm")
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "quantize(scale=0.05)",
+        "quantize(scale=0.05, zero_point=-20)",
+        "quantize(scale=[0.05, 0.01], zero_point=[90, 3], dtype=u8, axis=0)",
+        "cast(dtype=f16)",
+    ],
+)
+def test_a_relu_moves_ahead_of_a_rounding_that_nothing_else_reads(rounding):
+    body = f"input x: f32[2, 200]\nq = x |> {rounding}\noutput y = relu(q)"
+    op = rounding.partition("(")[0]
+    assert ops(rewritten(hoist_relu, body)) == f"relu {op}"
+    assert ops(rewritten(hoist_relu, f"{body}\noutput q")) == f"{op} relu"
+
+
+def test_a_nan_fares_as_the_arithmetic_page_says():
+    x = np.float32([np.nan, -1, 1])
+    assert run("input x: f32[3]\noutput y = x |> quantize(scale=1, zero_point=9) |> relu", x=x) == [0, 9, 10]
+    assert run("input x: f32[3]\noutput y = x |> quantize(scale=1, dtype=u8) |> cast", x=x) == [128, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("use", "dtype", "zero_point"),
+    [
+        ("cast(q)", "i8", -28),
+        ("max_pool(q, window=2) |> cast", "i8", -28),
+        ("q", "u8", 100),
+        ("max_pool(q, window=2) |> flatten", "u8", 100),
+        ("concat(q, other) |> cast", "u8", 100),
+    ],
+)
+def test_only_bytes_that_the_caller_never_sees_are_signed(use, dtype, zero_point):
+    body = f"""input x: f32[N, 2, 50]
+        input other: u8[N, 2, 50](scale=0.03125, zero_point=100)
+        q = quantize(x, scale=0.03125, zero_point=100, dtype=u8)
+        output y = {use}"""
+    type = rewritten(sign_bytes, body).types["q"]
+    assert (type.dtype, type.zero_point) == (dtype, zero_point)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero_point", "values", "left", "stored"),
+    [
+        ("u8", 100, [0, 227], 0, [-100, 127]),
+        ("u8", 100, [0, 228], -28, [-128, 100]),
+        ("i8", 5, [-123, 127], 0, [-128, 122]),
+        ("i8", 5, [-124, 127], 5, [-124, 127]),
+    ],
+)
+def test_a_weights_zero_point_comes_off_where_the_values_still_fit(dtype, zero_point, values, left, stored):
+    body = f"""input x: i8[N, 2](scale=1)
+        param w: {dtype}[1, 2](scale=0.5, zero_point={zero_point}) = {values}
+        output y = linear(x, w)"""
+    graph = rewritten(sign_bytes, body)
+    assert (graph.types["w"].dtype, graph.types["w"].zero_point) == ("i8", left)
+    assert graph.arrays()["w"].tolist() == [stored]
+
+
+@pytest.mark.parametrize("name", ["conv_pool.og", "mlp.og", "residual.og", "resnet18.og"])
+def test_the_graph_checks_after_every_pass_and_a_second_round_changes_nothing(name):
+    graph = opgraph.read(resources.path("graphs") / name)
+    graph = bind(graph, random_weights(graph))
+    for rewrite in PASSES:
+        graph = rewrite(graph)
+        assert check(graph).types == graph.types
+    for rewrite in PASSES:
+        assert rewrite(graph) == graph
+
+
+def fused(plan):
+    op_of = {node.name: node.op for node in plan.graph.nodes}
+    return [" ".join(op_of[name] for name in step.nodes) for step in plan.steps]
+
+
+@pytest.mark.parametrize(
+    ("body", "steps", "cut"),
+    [
+        ("conv(x, w) |> add(x) |> relu |> quantize(scale=1)", ["conv add relu quantize"], "it is an output"),
+        ("conv(x, w) |> quantize(scale=1) |> mul(2)", ["conv quantize", "mul"], "it is rounded to i8"),
+        ("relu(x) |> conv(w)", ["relu", "conv"], "conv starts a step"),
+        ("add(conv(x, w), conv(x, w, pad=0))", ["conv", "conv add"], "add is fused with conv"),
+        ("global_avg_pool(x) |> mul(x)", ["global_avg_pool", "mul"], "mul broadcasts it"),
+        ("flatten(x) |> relu", ["flatten", "relu"], "flatten only moves data"),
+        ("conv(x, w)\noutput z = relu(y)", ["conv", "relu"], "it is an output"),
+        ("x" + " |> tanh" * 25, [" ".join(["tanh"] * 24), "tanh"], "a step holds at most 24 ops"),
+    ],
+)
+def test_where_steps_are_cut(body, steps, cut):
+    plan = lower(bound(f"input x: f32[N, 2, 4]\nparam w: f32[2, 2, 1]\noutput y = {body}"))
+    assert fused(plan) == steps
+    assert plan.steps[0].cut.startswith(cut)
+
+
+def test_each_conv_of_resnet_50_is_one_step():
+    graph = opgraph.read(resources.path("graphs/resnet50.og"))
+    steps = fused(opgraph.compile(graph, random_weights(graph)))
+    # The stem and two convs of each of 16 blocks; their last convs; and the shortcuts of 4 layers.
+    convs = {"conv bias relu": 1 + 2 * 16, "conv bias add relu": 16, "conv bias": 4}
+    rest = ["cast sub div", "max_pool", "global_avg_pool", "flatten", "linear bias"]
+    assert {step: steps.count(step) for step in steps} == convs | dict.fromkeys(rest, 1)
