@@ -45,7 +45,7 @@ def resolve(device: str) -> str:
         hint = did_you_mean(kind, ("auto", "cpu", "cuda")) if not colon else None
         raise Error(f"unknown device {device}", hint=hint or "the devices are auto, cpu, cuda and cuda:N")
     if kind == "cpu" or (fault := gpu_fault()) is None:
-        return "cuda" if kind == "auto" else device
+        return "cuda" if kind == "auto" else str(device)
     if kind == "cuda":
         raise Error(f"device {device} cannot be used: {fault}")
     if fault != NO_GPU:

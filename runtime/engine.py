@@ -94,7 +94,7 @@ def execute(
             f"execute has no option {min(unknown)}", hint=f"it has {', '.join(Options.__annotations__)}"
         )
     options["backends"] = _names(options.get("backends"))
-    key = (_identity(plan), device, Options(**options))
+    key = (_identity(plan), str(device), Options(**options))
     if (engine := _engines.get(key)) is None:
         with _building:
             engine = _engines.get(key) or _engines.put(key, Engine(plan, device, **options))
@@ -104,6 +104,8 @@ def execute(
 def _names(backends: Iterable[str] | None) -> tuple[str, ...]:
     if backends is None:
         return BACKENDS
+    if not isinstance(backends, Iterable):
+        raise Error(f"backends must be a name or a list of names, not {backends!r}")
     return (backends,) if isinstance(backends, str) else tuple(backends)
 
 
@@ -116,14 +118,14 @@ def _identity(plan: Plan | str | os.PathLike[str]) -> object:
             f"execute takes a Plan or a path, not {type(plan).__name__}", hint="call opgraph.compile first"
         )
     state = _file_state(plan)
-    if (files := _weights_files.get(state)) is None:
-        graph = None if os.fspath(plan).lower().endswith(".ogp") else opgraph.read(plan)
-        named = graph and graph.folder and graph.weights and graph.folder.resolve() / graph.weights
-        files = _weights_files.put(state, (named,) if named else ())
-    return state, *map(_file_state, files)
+    if (weights := _weights_names.get(state)) is None:
+        named = None if os.fspath(plan).lower().endswith(".ogp") else opgraph.read(plan).weights
+        weights = _weights_names.put(state, named or "")
+    # One file may be linked into several folders, each with weights of its own.
+    return state, weights and _file_state(os.path.join(os.path.dirname(plan), weights))
 
 
-_weights_files: Recent[tuple, tuple[os.PathLike[str], ...]] = Recent(64)
+_weights_names: Recent[tuple, str] = Recent(64)
 
 
 def _file_state(path: str | os.PathLike[str]) -> tuple:

@@ -25,7 +25,11 @@ class Options:
         for name in self.backends:
             if name not in BACKENDS:
                 raise Error(f"unknown back end {name}", hint=did_you_mean(str(name), BACKENDS) or choices)
-        for name, limit in (("max_plans", self.max_plans), ("max_workspace", self.max_workspace or 0)):
+        for name in ("tune", "allow_tf32", "deterministic"):
+            if (flag := getattr(self, name)) not in (True, False):
+                raise Error(f"{name} must be True or False, not {flag!r}")
+        workspace = 0 if self.max_workspace is None else self.max_workspace
+        for name, limit in (("max_plans", self.max_plans), ("max_workspace", workspace)):
             if not isinstance(limit, int) or limit < 0:
                 raise Error(f"{name} must be a whole number, 0 or more, not {limit!r}")
 
