@@ -1,4 +1,4 @@
-"""Times single layers: depthwise convs beside a plain copy, and one fused conv beside PyTorch's quantized one.
+"""Times depthwise convs beside a plain copy, and one fused conv beside PyTorch's quantized one.
 
 python benchmarks/layers.py
 """
@@ -16,11 +16,11 @@ import torch
 import opgraph
 import runtime
 from opgraph.weights import random_weights
-from runtime.gpu.driver import time_each
+from runtime.gpu.clocks import time_each
 
 
 def layer(batch: int, channels: int, size: int, groups: int, zero_point: int) -> Callable[[], object]:
-    """A call of a 3×3 conv with bias, relu and requantize, whose result has been checked against the CPU's."""
+    """A call of a 3×3 conv with bias, relu and requantize, checked against the CPU."""
     graph = opgraph.parse(f"""opgraph 1
     graph layer(N={batch}) {{
       input x: i8[N, {channels}, {size}, {size}](scale=0.02, zero_point={zero_point}, layout=nhwc)

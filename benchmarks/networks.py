@@ -3,7 +3,7 @@
     python benchmarks/networks.py [MODEL…] [--batch N…] [--photos DIR] [--also cudnn fp16] [--json FILE]
 
 A model is a graph that `opgraph quantize` wrote, or the name of one in graphs/, which is then quantized here
-with random weights. Every contender replays from a CUDA graph, with its input on the GPU, and they take turns.
+with random weights. The contenders take turns. Each replays from a CUDA graph, with its input on the GPU.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from opgraph.ir import Graph, Param
 from opgraph.quantizer import quantize
 from opgraph.types import TensorType, to_real
 from opgraph.weights import bind, random_weights
-from runtime.gpu.driver import time_each
+from runtime.gpu.clocks import time_each
 
 TURNS, CALLS = 5, 30
 

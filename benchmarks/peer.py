@@ -13,7 +13,7 @@ from opgraph.types import to_real
 
 
 def pytorch_network(graph: Graph) -> torch.nn.Module:
-    """From photo bytes, [N, H, W, 3], to logits. Batch norms are already folded, and weights are dequantized."""
+    """From photo bytes, [N, H, W, 3], to logits. Batch norms come folded; weights are dequantized."""
     arrays, readers = graph.arrays(), graph.readers()
     root, traced = torch.nn.Module(), torch.fx.Graph()
     values: dict[str, Any] = {
@@ -25,7 +25,7 @@ def pytorch_network(graph: Graph) -> torch.nn.Module:
         root.register_buffer(f"p{index}", weights.contiguous(memory_format=layout))
         values[name] = traced.get_attr(f"p{index}")
     for node in graph.nodes:
-        operands = [values[o] if isinstance(o, str) else o for o in node.operands]
+        operands: list[Any] = [values[o] if isinstance(o, str) else o for o in node.operands]
         if node.op == "bias":  # into the conv or linear before it, as in an nn.Conv2d
             operands[0].kwargs = {**operands[0].kwargs, "bias": operands[1]}
         if node.op in ("bias", "quantize", "requantize", "dequantize", "cast"):

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 
 def first_answer(path: str) -> None:
@@ -35,9 +34,7 @@ def first_answer(path: str) -> None:
         {port.name: np.ones(shape, DTYPES[plan.tensors[port.tensor].dtype]) for port, shape in shapes.items()}
     )
     seconds, used = time.perf_counter() - start, free - cupy.cuda.runtime.memGetInfo()[0]
-    print(
-        f"first answer {seconds:.2f} s after the imports, {context:.2f} s of it to start CUDA, on {engine.device_name}"
-    )
+    print(f"{engine.device_name}: answered {seconds:.2f} s after the imports ({context:.2f} s to start CUDA)")
     print(f"GPU memory beyond the CUDA context: {used / 1e6:.0f} MB")
 
 
@@ -61,7 +58,7 @@ def main(graph: str, saved: str, batch: str = "256") -> None:
         "-m", "opgraph", "compile", graph, "--dim", f"N={batch}", "--tune", "--device", "cuda", "-o", saved
     )
     print(
-        f"compiled and tuned in {seconds:.1f} s on {os.cpu_count()} cores; {Path(saved).stat().st_size / 1e6:.1f} MB",
+        f"compiled and tuned in {seconds:.1f} s on {os.cpu_count()} cores",
         flush=True,
     )
     run(__file__, saved)

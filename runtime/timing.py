@@ -13,12 +13,12 @@ from runtime.engine import Engine
 def latencies(engine: Engine, inputs: Mapping[str, np.ndarray], repeats: int) -> list[float]:
     """Seconds for each of `repeats` calls, after a warm-up, with the inputs already on the device."""
     if engine.device == "cuda":
-        from runtime.gpu import driver
+        from runtime.gpu import clocks, driver
 
         on_gpu = {name: driver.to_device(array) for name, array in inputs.items()}
         out = engine(on_gpu)
-        driver.time_each(lambda: engine(on_gpu, out), 10)
-        return driver.time_each(lambda: engine(on_gpu, out), repeats)
+        clocks.time_each(lambda: engine(on_gpu, out), 10)
+        return clocks.time_each(lambda: engine(on_gpu, out), repeats)
     engine(inputs)
     seconds = []
     for _ in range(repeats):
@@ -41,9 +41,9 @@ def peaks(engine: Engine) -> dict[str, float]:
     """The GPU's rated "bytes" a second and, where known, operations a second by dtype. Empty on the CPU."""
     if engine.device != "cuda":
         return {}
-    from runtime.gpu import driver
+    from runtime.gpu import clocks, driver
 
-    bandwidth, cycles = driver.peak_rates()
+    bandwidth, cycles = clocks.peak_rates()
     rate = _INT8_RATES.get(capability := driver.current_target().capability, 0) * cycles
     tensor = {"i8": rate, "u8": rate, "f8": rate, "f16": rate / 2, "bf16": rate / 2} if rate else {}
     return {"bytes": bandwidth, "f32": cycles * (128 if capability == 80 else 256), **tensor}

@@ -1,4 +1,4 @@
-"""What can be shown of the GPU back ends with no GPU: NVRTC compiles the kernels, cuDNN accepts the graphs."""
+"""What needs no GPU: NVRTC compiles the kernels, and cuDNN accepts the graphs."""
 
 import itertools
 from dataclasses import replace

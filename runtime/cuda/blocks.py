@@ -31,7 +31,7 @@ def is_thin_conv(problem: Problem) -> bool:
 
 
 def blocked(problem: Problem, maker: Problem | None = None) -> tuple[Launch, Problem]:
-    """The launch that cuts the image, and the conv that follows. `maker` is a pointwise step to do on the way."""
+    """The launch that cuts the image, and the conv after it. `maker` is a pointwise step to do first."""
     head, (x, w), result = problem.product, problem.sources, problem.result
     assert head.slide
     if any(head.w_offset):

@@ -29,7 +29,11 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | 
     if not all(wgmma.is_byte_product(problem, target) and _is_pixelwise(problem) for problem in problems):
         return
     first, second, *rest = problems
-    chain = _Chain(first, second, *rest or [None]) if _is_side(first, second) else _Chain(None, first, second)
+    chain = (
+        _Chain(first, second, rest[0] if rest else None)
+        if _is_side(first, second)
+        else _Chain(None, first, second)
+    )
     if (rest and not chain.side) or not _fits(chain):
         return
     for teams in (4, 3, 2):

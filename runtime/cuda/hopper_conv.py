@@ -186,7 +186,7 @@ def _with_stages(conv: _Conv, tiling: _Tiling, target: Target) -> _Tiling | None
 
 
 def _cycles(conv: _Conv, tiling: _Tiling, target: Target) -> float:
-    """A rough time, only to rank tilings: the busiest of tensor cores, L2 and epilogue, and what is exposed."""
+    """A rough time for ranking: the busiest of tensor cores, L2 and epilogue, and a share of the rest."""
     _, blocks, tiles = _counts(conv, tiling, target)
     depth, width, height = conv.slices * conv.depth, tiling.width, tiling.height
     varying = conv.operand_bytes[1]

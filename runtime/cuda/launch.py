@@ -51,12 +51,12 @@ class KernelLaunch:
         return self.pointers + tuple(map.view for map in self.maps)
 
     def bind(self, loader: Loader, addresses: Sequence[int]) -> Callable[[int], None]:
-        from runtime.gpu import driver
+        from runtime.gpu import libcuda
 
         count = len(self.pointers)
-        maps = b"".join(map(driver.encode_tensor_map, self.maps, addresses[count:]))
+        maps = b"".join(map(libcuda.encode_tensor_map, self.maps, addresses[count:]))
         args = maps + struct.pack(f"<{count}Qi", *addresses[:count], self.backward) + self.numbers
         function = loader.function(self.kernel, self.shared)
-        return driver.launcher(
+        return libcuda.launcher(
             function, self.blocks, self.threads, self.shared, args, loader.target.capability >= 90
         )

@@ -34,7 +34,7 @@ def pointwise(problem: Problem) -> list[Launch]:
 def _sectors_last(views: list[View]) -> list[View]:
     """Where an operand is adjacent along another axis than the result, has threads go along that one.
 
-    The last axis shrinks to one 32-byte sector of the result, so that reads and writes both use whole sectors.
+    The last axis shrinks to one 32-byte sector of the result, so that reads and writes use whole sectors.
     """
     last, sector = views[0].rank - 1, 32 // views[0].itemsize
     across = [

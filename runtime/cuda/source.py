@@ -67,7 +67,8 @@ class Source:
             f"    template <int N> using Fixed = Runs<{', '.join(['N', *sets['fixed']])}>;",
             f"    template <int N> using Varying = Runs<{', '.join(['N', *sets['varying']])}>;",
             "    template <class F, class V>",
-            "    static DEVICE Value apply(const Args& args, Value s, const F& fixed, const V& varying, int i) {",
+            "    static DEVICE Value apply(",
+            "        const Args& args, Value s, const F& fixed, const V& varying, int i) {",
             *(
                 f"        const Value v{index} = op_{line.op}({', '.join(map(argument, line.args))});"
                 for index, line in enumerate(step.formula)

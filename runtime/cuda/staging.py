@@ -38,7 +38,7 @@ def arranged(
 ) -> View:
     """`view` grown by `margins`, in `order`. Adds to `launches` whatever that takes.
 
-    Margins hold `fill`, except on the fastest axis of run-time integers, where the other operand must be zero.
+    Margins hold `fill`, but on the fastest axis of run-time integers, where the other operand must be zero.
     `dense` forbids gaps. `signed` turns u8 into i8, less 128.
     """
     margins = margins or ((0, 0),) * view.rank

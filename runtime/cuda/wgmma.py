@@ -27,11 +27,7 @@ def require_plain(problem: Problem) -> None:
         raise Unfit("it takes one constant i8 matrix of weights, with no zero point")
     if head.x_offset != 128 * (x.dtype == "u8"):
         raise Unfit("it cannot take x's zero point off the sum")
-    if (
-        not x.size
-        or x.buffer.nbytes // min(w.shape[1], 16) >= 2**30
-        or math.prod(problem.result.shape) >= 2**34
-    ):
+    if not x.size or x.size // x.shape[1 if head.slide else -1] >= 2**29:
         raise Unfit("x is empty, or has too many rows")
 
 

@@ -34,8 +34,8 @@ def listing(plan: Plan) -> str:
 
 def _graph_lines(spec: GraphSpec) -> list[str]:
     lines = [
-        f"  {tensor.name} = tensor({DATA_TYPES[tensor.dtype]}, dim={list(tensor.shape)}, stride={list(tensor.strides)})"
-        for tensor in spec.tensors
+        f"  {t.name} = tensor({DATA_TYPES[t.dtype]}, dim={list(t.shape)}, stride={list(t.strides)})"
+        for t in spec.tensors
     ]
     for index, operation in enumerate(spec.operations):
         options = [

@@ -13,7 +13,7 @@ import numpy as np
 from opgraph.steps import Instruction, Operand
 from runtime.cuda.pointwise import copy, pointwise
 from runtime.cuda.products import matrices
-from runtime.cuda.staging import arranged, is_arranged, zero_padded
+from runtime.cuda.staging import arranged, zero_padded
 from runtime.cudnn.epilogue import Link, chain
 from runtime.cudnn.graphs import CudnnLaunch, GraphSpec, Operation, TensorSpec
 from runtime.gpu.buffers import Margins, Order, View, allocate, channels_last, constant, repacked, row_major
@@ -21,7 +21,7 @@ from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Unfit, a
 
 
 def offers(problem: Problem) -> Iterator[Candidate | Refusal]:
-    """The fused graph, and two fallbacks: the same on a dense copy of x, and the bare product with our epilogue."""
+    """The fused graph, and as fallbacks the same on a dense copy of x, and the bare product."""
     if reason := _refusal(problem):
         yield Refusal("cudnn", "fused", reason)
         return
@@ -46,7 +46,7 @@ def _refusal(problem: Problem) -> str | None:
         max(view.buffer.nbytes // view.itemsize for view in (x, w, problem.result)) >= 2**31
         and x.itemsize == 1
     ):
-        return "its 8-bit engines index with 32 bits"
+        return "8-bit tensors of 2³¹ elements are left to our own kernels"
     if x.itemsize == 1 and head.form in ("conv_transpose", "conv_weight_grad"):
         return "it has no transposed conv or weight gradient in 8 bits"
     if x.itemsize == 1 and head.groups > 1 and (w.shape[1] % 16 or w.shape[0] // head.groups % 16):

@@ -1,4 +1,4 @@
 """What the GPU back ends share: buffers, candidates, the tuner, programs and contexts.
 
-Only `driver`, and the modules that run things, import CuPy. Candidates can be made and listed without it.
+Only `driver`, `libcuda` and `clocks` use CuPy. Candidates can be made and listed without it.
 """

@@ -35,7 +35,8 @@ class Context:
         self.bases = {buffer: self.arena.ptr + offset for buffer, offset in program.arena.offsets.items()}
         self.bases |= {buffer: resident.ptr for buffer, resident in constants.items()}
         self.done = driver.new_event()
-        self.stream: Any = None  # of the last call; holding it keeps its handle from being reused
+        self.is_recorded = False
+        self.stream: int | None = None  # of the last call
         self.stand_ins: dict[int, Any] = {}
         self.bindings: dict[tuple[int, ...], Calls] = {}
         self.calls_left: dict[tuple[int, ...], int] = {}  # until a binding is captured
@@ -107,26 +108,32 @@ class ContextPool:
     def borrow(self, stream: Any) -> Context:
         """A context that is safe to use on `stream`. The GPU may have to wait for it; the host does not."""
         with self.returned:
-            for context in self.idle:
-                if context.stream is stream:
-                    self.idle.remove(context)
-                    return context
-            finished = next((context for context in self.idle if context.done.done), None) or self._grow()
-            self.returned.wait_for(lambda: self.idle)
-            context = finished or self.idle[0]
+            context = self._pick(stream.ptr)
             self.idle.remove(context)
-        stream.wait_event(context.done)
+        if context.is_recorded:
+            stream.wait_event(context.done)
         return context
 
-    def give_back(self, context: Context, stream: Any, used_stand_ins: bool = True) -> None:
+    def give_back(self, context: Context, stream: Any) -> None:
         try:
-            if used_stand_ins or self.program.arena.nbytes:  # or else the next call has nothing to wait for
+            context.stream = stream.ptr
+            if context.stand_ins or self.program.arena.nbytes:  # or else calls share nothing on the GPU
                 context.done.record(stream)
-            context.stream = stream
+                context.is_recorded = True
         finally:
             with self.returned:
                 self.idle.append(context)
                 self.returned.notify()
+
+    def _pick(self, stream: int) -> Context:
+        """The one that this stream used last, or a finished one, or a new one, or else any."""
+        for context in self.idle:
+            if context.stream == stream:
+                return context
+        if found := next((context for context in self.idle if context.done.done), None) or self._grow():
+            return found
+        self.returned.wait_for(lambda: self.idle)
+        return self.idle[0]
 
     def _grow(self) -> Context | None:
         if not self.room:

@@ -1,13 +1,10 @@
-"""Memory, streams, graphs and launches. All that touches CuPy or the CUDA driver is here."""
+"""Devices, memory, arrays, streams and graphs, through CuPy."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import itertools
-import statistics
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
@@ -15,9 +12,6 @@ from cupy_backends.cuda.libs import nvrtc
 
 from opgraph.errors import Error
 from runtime.gpu.candidates import Target
-
-if TYPE_CHECKING:
-    from runtime.cuda.launch import TensorMap
 
 Array = cupy.ndarray
 OutOfMemory = cupy.cuda.memory.OutOfMemoryError
@@ -53,7 +47,7 @@ def free_memory() -> int:
 
 
 def reserve(nbytes: int) -> Any:
-    """Memory outside CuPy's pool, with its address as `.ptr`. Freeing it waits for the kernels that use it."""
+    """Memory outside CuPy's pool, at `.ptr`. Freeing it waits for the kernels that use it."""
     for last_try in (False, True):
         try:
             return cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(nbytes, 1)), 0)
@@ -170,56 +164,6 @@ def capture(launches: Sequence[Callable[[int], None]], stream: Any) -> Callable[
     return lambda on: cupy.cuda.runtime.graphLaunch(graph.graphExec, on)
 
 
-def time_each(call: Callable[[], object], repeats: int) -> list[float]:
-    """Seconds that each call takes on the current stream, when they run back to back."""
-    events = [cupy.cuda.Event() for _ in range(repeats + 1)]
-    events[0].record()
-    for event in events[1:]:
-        call()
-        event.record()
-    events[-1].synchronize()
-    return [cupy.cuda.get_elapsed_time(*pair) / 1000 for pair in itertools.pairwise(events)]
-
-
-def time_launches(launches: Sequence[Callable[[int], None]], stream: Any, give_up: float) -> float:
-    """Seconds for `launches`, replayed from a graph. One run must do if it takes more than `give_up`."""
-    once = time_each(lambda: [launch(stream.ptr) for launch in launches], 1)[0]
-    if once > give_up + 1e-4:
-        return once
-    copies = max(1, min(20, int(1e-3 / max(once, 1e-6))))
-    replay = capture([*launches] * copies, stream)
-    return statistics.median(time_each(lambda: replay(stream.ptr), 6)[1:]) / copies
-
-
-def time_between(groups: Sequence[Sequence[Callable[[int], None]]], stream: Any, repeats: int) -> list[float]:
-    """Median seconds for each group of launches, when all run in order from one graph."""
-    events = [cupy.cuda.Event() for _ in range(len(groups) + 1)]
-
-    def mark(event: Any) -> Callable[[int], None]:
-        """Flag 1 makes the record a node of the graph, rather than a mere dependency."""
-        return lambda on: _cuda().cuEventRecordWithFlags(ctypes.c_void_p(event.ptr), ctypes.c_void_p(on), 1)
-
-    marked = [each for group, end in zip(groups, events[1:], strict=True) for each in (*group, mark(end))]
-    replay, runs = capture([mark(events[0]), *marked], stream), []
-    for _ in range(repeats):
-        for _ in range(3):  # the last starts on a busy GPU, as a call in a steady stream does
-            replay(stream.ptr)
-        stream.synchronize()
-        runs.append([cupy.cuda.get_elapsed_time(*pair) / 1000 for pair in itertools.pairwise(events)])
-    return [
-        statistics.median(times) if group else 0.0
-        for group, times in zip(groups, zip(*runs, strict=True), strict=True)
-    ]
-
-
-def peak_rates() -> tuple[float, float]:
-    """Bytes a second of memory, and cycles a second of all multiprocessors together."""
-    found = cupy.cuda.Device().attributes
-    return found["MemoryClockRate"] * 250.0 * found["GlobalMemoryBusWidth"], found["ClockRate"] * 1e3 * found[
-        "MultiProcessorCount"
-    ]
-
-
 class OnDevice:
     """Makes `device` current, and turns CUDA's exceptions into ours. A class, as every call pays for it."""
 
@@ -250,71 +194,3 @@ def load_function(cubin: bytes, name: str, shared: int) -> Any:
     if shared:
         cupy.cuda.driver.funcSetAttribute(function.ptr, 8, shared)  # the most dynamic shared memory
     return function
-
-
-# CuPy has no call for launch attributes or tensor maps, so those two go to the driver itself.
-
-
-@functools.cache
-def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
-
-
-_MAY_START_EARLY = (ctypes.c_uint64 * 9)(6, 1)  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 1
-
-
-def launcher(
-    function: Any, blocks: int, threads: int, shared: int, args: bytes, early: bool
-) -> Callable[[int], None]:
-    """A function of a stream that launches a kernel of one struct argument. `early`: see `await_inputs`."""
-    config = _LaunchConfig(
-        (blocks, 1, 1), (threads, 1, 1), shared, None, ctypes.addressof(_MAY_START_EARLY), early
-    )
-    packed = ctypes.create_string_buffer(args, len(args) + 128)  # room for the struct's padding
-    call = (
-        ctypes.byref(config),
-        ctypes.c_void_p(function.ptr),
-        (ctypes.c_void_p * 1)(ctypes.addressof(packed)),
-        None,
-    )
-    launch_kernel = _cuda().cuLaunchKernelEx
-
-    def launch(stream: int, _alive: object = (function, packed)) -> None:
-        config.stream = stream
-        if status := launch_kernel(*call):
-            raise Error(f"a kernel failed to launch: {cupy.cuda.driver.CUDADriverError(status)}")
-
-    return launch
-
-
-def encode_tensor_map(map: TensorMap, address: int) -> bytes:
-    room = ctypes.create_string_buffer(128 + 64)
-    at = -(-ctypes.addressof(room) // 64) * 64
-    view, rank = map.view, map.view.rank
-
-    def array(kind: Any, values: Sequence[int]) -> Any:
-        return (kind * len(values))(*values)
-
-    start = (ctypes.c_void_p(at), 0, rank, ctypes.c_void_p(address))
-    sizes = (array(ctypes.c_uint64, view.shape), array(ctypes.c_uint64, view.strides[1:]))
-    swizzle = {32: 1, 64: 2, 128: 3}.get(map.box[0], 0)
-    end = (array(ctypes.c_uint32, map.steps or [1] * rank), 0, swizzle, 2, 0)
-    if map.corners:
-        corners = (array(ctypes.c_int, corner) for corner in map.corners)
-        status = _cuda().cuTensorMapEncodeIm2col(*start, *sizes, *corners, *map.box, *end)
-    else:
-        status = _cuda().cuTensorMapEncodeTiled(*start, *sizes, array(ctypes.c_uint32, map.box), *end)
-    if status:
-        raise Error(f"the driver refuses the tensor map {map}: {cupy.cuda.driver.CUDADriverError(status)}")
-    return ctypes.string_at(at, 128)

@@ -17,7 +17,7 @@ from opgraph.sizes import concrete
 from opgraph.types import DTYPES
 from runtime import ports
 from runtime.cache import Recent
-from runtime.gpu import driver
+from runtime.gpu import clocks, driver
 from runtime.gpu.batching import batch_name, bucket
 from runtime.gpu.buffers import Order, channels_last, dense_strides, order_of, row_major
 from runtime.gpu.context import ContextPool
@@ -79,7 +79,7 @@ class GpuExecutor:
                 own = [context.stand_in(index).data.ptr for index in range(len(self.ports))]
                 bound = context.bind(program.launches, own)
                 groups = [bound[start:end] for start, end in itertools.pairwise((0, *program.ends))]
-                return driver.time_between(groups, stream, repeats)
+                return clocks.time_between(groups, stream, repeats)
             finally:
                 pool.give_back(context, stream)
 
@@ -146,7 +146,7 @@ class GpuExecutor:
             for theirs, own in copies:
                 driver.copy(theirs, own)
         finally:
-            pool.give_back(context, stream, bool(route.stand_ins))
+            pool.give_back(context, stream)
 
     def _from_host(self, arrays: list[Any], stream: Any) -> dict[str, Any]:
         given_inputs, given_out = self._by_name(arrays)
@@ -198,9 +198,8 @@ class GpuExecutor:
         logical = {}
         for index, (port, array) in enumerate(zip(self.ports, arrays, strict=True)):
             if array is not None and array.size and array.data.device_id != self.device:
-                raise Error(
-                    f"{self._role(port)} is on cuda:{array.data.device_id}, but the engine is on cuda:{self.device}"
-                )
+                where = f"cuda:{array.data.device_id}, but the engine is on cuda:{self.device}"
+                raise Error(f"{self._role(port)} is on {where}")
             if array is not None:
                 logical[index] = ports.logical(array, port)
         orders = {

@@ -23,7 +23,7 @@ from runtime.gpu.candidates import Problem
 def lay_out(
     plan: Plan, dims: Mapping[str, int], given: Mapping[str, Order]
 ) -> tuple[dict[str, View], list[Problem]]:
-    """The views by tensor, and the steps on them. `given` has the order of ports that the caller has fixed."""
+    """The ports' views by tensor, and the steps on views. `given` has the orders that the caller fixed."""
     layout = _Layout(plan, dims, given)
     uses = Counter(name for step in plan.steps for name in set(step.reads))
     uses.update(port.tensor for port in plan.outputs)

@@ -11,7 +11,7 @@ import numpy as np
 from opgraph.errors import Error
 from opgraph.steps import Product
 from opgraph.types import DTYPES, INTEGERS, saturate
-from runtime.gpu import driver
+from runtime.gpu import clocks, driver
 from runtime.gpu.buffers import Buffer, View
 from runtime.gpu.candidates import Launch, Problem, Unfit
 from runtime.gpu.loader import Constants, Loader
@@ -47,13 +47,13 @@ class Trial:
         self.expected = self._run(reference)[0]
 
     def run(self, launches: Sequence[Launch], timed: bool, give_up: float) -> float | None:
-        """Seconds, if `timed`. Raises `Unfit` if the launches fail, or give other results than the baseline."""
+        """Seconds, if `timed`. Raises `Unfit` if the launches fail, or disagree with the baseline."""
         try:
             memory, bound = self._run(launches)
             for view in self.results:
                 if not self._agrees(view, memory[view.buffer], self.expected[view.buffer]):
                     raise Unfit("its result is wrong")
-            return driver.time_launches(bound, self.stream, give_up) if timed else None
+            return clocks.time_launches(bound, self.stream, give_up) if timed else None
         except driver.OutOfMemory:
             raise Unfit("there is too little free memory for it") from None
         except Error as error:
@@ -112,7 +112,7 @@ class Trial:
         return _is_close(a.astype(np.float64), b.astype(np.float64), view.dtype, self._sum_error())
 
     def _sum_error(self) -> float:
-        """How far two orders of summing may part, as a share of a typical result. TF32 is well beyond 1e-4."""
+        """How far two orders of summing may part, as a share of a typical result. TF32 is beyond 1e-4."""
         dtypes = {view.dtype for problem in self.problems for view in problem.sources}
         return 2e-2 if "f8" in dtypes or self.allow_tf32 else 2e-3 if dtypes & {"f16", "bf16"} else 1e-4
 

@@ -99,7 +99,7 @@ class Tuner:
         return [choices[key] for key in keys]
 
     def _key(self, task: Task) -> str:
-        """Launches hold the shapes, strides and alignment. `tune` is left out: a tuned choice serves either."""
+        """Launches hold the shapes, strides and alignment. `tune` is left out: tuned choices serve both."""
         uses_cudnn = any(candidate.backend == "cudnn" for candidate in task.candidates)
         cudnn = (cudnn_fault() or versions(), self.blocks) if uses_cudnn else None
         return key_of(
