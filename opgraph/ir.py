@@ -83,6 +83,12 @@ class Graph:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False, repr=False)
     conditions: tuple[Condition, ...] = field(default=(), compare=False, repr=False)
 
+    def _repr_svg_(self) -> str | None:
+        """How a notebook shows it."""
+        from opgraph.drawing import notebook_svg
+
+        return notebook_svg(self)
+
     def arrays(self) -> dict[str, np.ndarray]:
         """The bound params' data, by name."""
         return {param.name: param.data for param in self.params if param.data is not None}

@@ -50,6 +50,12 @@ class Plan:
     graph: Graph = field(repr=False)
     cache: dict[str, bytes] = field(default_factory=dict, repr=False)
 
+    def _repr_svg_(self) -> str | None:
+        """How a notebook shows it."""
+        from opgraph.drawing import notebook_svg
+
+        return notebook_svg(self)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.ogp` file, atomically."""
         from opgraph.planfile import save
