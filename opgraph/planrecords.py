@@ -14,15 +14,19 @@ import numpy as np
 
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.plan import Port, Tensor
+from opgraph.sampling import BEYOND, COORDINATES, ROUNDINGS
 from opgraph.sizes import Condition, Quotient, Symbolic
 from opgraph.steps import (
     INSTRUCTIONS,
     Concat,
     Instruction,
     Operand,
+    Pad,
     Pool,
     Product,
     Reshape,
+    Resize,
+    Slice,
     Softmax,
     Step,
     Transpose,
@@ -125,7 +129,9 @@ RECORDS: dict[str, tuple[type, dict[str, Rule]]] = {
         Step,
         {
             "result": _TEXT,
-            "head": _either(_NONE, _is(Product, Pool, Softmax, Reshape, Transpose, Concat)),
+            "head": _either(
+                _NONE, _is(Product, Pool, Resize, Softmax, Reshape, Transpose, Concat, Slice, Pad)
+            ),
             "sources": _each(_TEXT),
             "operands": _each(_is(Operand)),
             "formula": _each(_is(Instruction)),
@@ -163,12 +169,23 @@ RECORDS: dict[str, tuple[type, dict[str, Rule]]] = {
             "slide": _SLIDE,
             "count_pad": _FLAG,
             "offset": _WHOLE,
+            "axes": _either(_NONE, _each(_from(0))),
+        },
+    ),
+    "resize": (
+        Resize,
+        {
+            "scale": _either(_NONE, _each(_pair(_from(1), _from(1)))),
+            "coordinates": _among(*COORDINATES),
+            "rounding": _among(None, *ROUNDINGS),
         },
     ),
     "softmax": (Softmax, {"axis": _WHOLE, "scale": _is(int, float)}),
     "reshape": (Reshape, {}),
     "transpose": (Transpose, {"order": _each(_WHOLE)}),
     "concat": (Concat, {"axis": _WHOLE}),
+    "slice": (Slice, {"start": _each(_WHOLE), "step": _each(_WHOLE)}),
+    "pad": (Pad, {"pad": _each(_pair(_from(0), _from(0))), "mode": _among(*BEYOND), "fill": _is(int, float)}),
     "graph": (
         Graph,
         {

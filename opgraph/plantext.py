@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
+
 import numpy as np
 
 from opgraph.errors import printable
 from opgraph.plan import Plan
 from opgraph.sizes import show
-from opgraph.steps import Concat, Pool, Product, Softmax, Step, Transpose
+from opgraph.steps import Concat, Pad, Pool, Product, Resize, Slice, Softmax, Step, Transpose
 from opgraph.window import Slide
 
 
@@ -60,6 +62,17 @@ def _head(step: Step) -> str:
                 "x_offset": head.x_offset,
                 "w_offset": w_offset,
             }
+        case Pool(axes=tuple(axes)):
+            name, options = "mean", {"axes": list(axes), "offset": head.offset}
+        case Resize():
+            name = "nearest_resize" if head.rounding else "linear_resize"
+            scale = head.scale and f"[{', '.join(str(Fraction(*each)) for each in head.scale)}]"
+            options = {"scale": scale, "coordinates": head.coordinates, "rounding": head.rounding}
+        case Slice():
+            name, options = "slice", {"start": list(head.start), "step": list(head.step)}
+        case Pad():
+            fill = head.fill and f"{head.fill:.10g}"
+            name, options = "pad", {"pad": [list(p) for p in head.pad], "mode": head.mode, "fill": fill}
         case Pool():
             name = f"{head.kind}_pool"
             options = {"window": head.window and list(head.window)} | _slide(head.slide)

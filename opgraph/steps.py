@@ -7,10 +7,12 @@ only: the compiler has folded every scale into the formula's constants.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from opgraph.window import Slide
+from opgraph.sampling import Beyond, Coordinates, Line, Rounding, resized_line
+from opgraph.window import Pads, Slide
 
 # Each instruction's number of arguments. The float ones are single IEEE operations in f32, rounded to
 # nearest even, but for the transcendental ones. `min` and `max` give NaN if either argument is NaN,
@@ -82,6 +84,8 @@ class Product:
 class Pool:
     """Over the pixels of each window that lie in the image; with no `window`, over the whole image.
 
+    With `axes` it is a mean over those axes of any tensor. The result has size 1 there, or lacks them all.
+
     "max": the largest stored value. NaN wins. Of no pixels it is the dtype's lowest value, or -inf.
     "mean": `f32(Σ (x - offset)) / f32(max(count, 1))`, the sum being exact for integers. With `count_pad` the
     count includes the padding, but not what a last, partial window covers beyond that.
@@ -92,6 +96,27 @@ class Pool:
     slide: Slide | None = None
     count_pad: bool = False
     offset: int = 0
+    axes: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Each pixel lies in the source where `lines` says, held inside the image. `scale` has fractions.
+
+    With a `rounding`, s is the stored value at the floor of that position. With none it is blended in f32,
+    one axis at a time from the last, passing over lines whose `parts` is 1. At r parts past pixel a, on the
+    way to b, it is `fma(b, f32(r) / f32(parts), a * (f32(parts - r) / f32(parts)))`. Where r is 0, b is a
+    and both weights are 0.5, so that no infinity is multiplied by 0.
+    """
+
+    scale: tuple[tuple[int, int], ...] | None
+    coordinates: Coordinates
+    rounding: Rounding | None
+
+    def lines(self, sizes: Sequence[int], counts: Sequence[int]) -> tuple[Line, ...]:
+        """From the spatial sizes of the source and of the result."""
+        each = zip(sizes, counts, self.scale or (None,) * len(sizes), strict=True)
+        return tuple(resized_line(*axis, self.coordinates, self.rounding) for axis in each)
 
 
 @dataclass(frozen=True)
@@ -117,8 +142,25 @@ class Concat:
     axis: int
 
 
-Move: TypeAlias = Reshape | Transpose | Concat
-Head: TypeAlias = Product | Pool | Softmax | Move
+@dataclass(frozen=True)
+class Slice:
+    """Index o of each axis reads `start + o * step`. A negative start counts from the end."""
+
+    start: tuple[int, ...]
+    step: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pad:
+    """As `numpy.pad`. `fill` is a stored value."""
+
+    pad: Pads
+    mode: Beyond = "constant"
+    fill: float = 0
+
+
+Move: TypeAlias = Reshape | Transpose | Concat | Slice | Pad
+Head: TypeAlias = Product | Pool | Resize | Softmax | Move
 
 
 @dataclass(frozen=True)

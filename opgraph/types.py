@@ -51,6 +51,7 @@ INTEGERS = ("i8", "u8", "i32")
 FLOATS = ("f16", "bf16", "f32")
 SCALABLE = (*INTEGERS, "f8")
 LIMITS = {"i8": (-128, 127), "u8": (0, 255), "i32": (-(2**31), 2**31 - 1), "f8": (-448, 448)}
+MAX_ELEMENTS = 2**40  # of one tensor
 
 # A number, one number for each index of an axis, or the name of a param that holds them.
 Scale: TypeAlias = float | tuple[float, ...] | str

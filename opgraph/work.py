@@ -11,7 +11,7 @@ import numpy as np
 
 from opgraph.plan import Plan
 from opgraph.sizes import concrete
-from opgraph.steps import Pool, Product, Step
+from opgraph.steps import Pool, Product, Resize, Slice, Step
 from opgraph.types import DTYPES
 
 
@@ -75,8 +75,14 @@ def _multiply_adds(plan: Plan, step: Step, head: Product) -> int:
 
 
 def _elements_read(plan: Plan, step: Step, index: int) -> int:
-    """Of `step.reads[index]`: all, or for an image that a window slides over, the pixels that it meets."""
+    """Of `step.reads[index]`: all, or those that a slice, a resize or a sliding window meets."""
     head, shape = step.head, _shape(plan, step.reads[index])
+    if isinstance(head, Slice):
+        return _size(plan, step.result)
+    if isinstance(head, Resize) and index == 0:
+        held = (line.held() for line in head.lines(shape[2:], _shape(plan, step.result)[2:]))
+        read = (np.union1d(pixels, pixels + (rest > 0) * (not head.rounding)) for pixels, rest in held)
+        return math.prod(shape[:2]) * math.prod(map(len, read))
     if isinstance(head, Pool) and head.window and index == 0:
         window, places = head.window, _shape(plan, step.result)[2:]
     elif isinstance(head, Product) and (head.form, index) == ("conv", 0):

@@ -20,7 +20,7 @@ DTYPES = {
 }
 RANGES = {"i8": (-128, 127), "u8": (0, 255), "i32": (-(2**31), 2**31 - 1), "f8": (-448, 448)}
 PRODUCTS = ("conv", "conv_transpose", "conv_input_grad", "conv_weight_grad", "matmul", "linear")
-KEEP_TYPE = ("relu", "max_pool", "flatten", "reshape", "transpose", "concat")
+KEEP_TYPE = ("relu", "max_pool", "flatten", "reshape", "transpose", "concat", "slice", "pad")
 
 
 class Named(int):
@@ -146,7 +146,7 @@ class Builder:
         elif layout == "scattered" and array.ndim:
             array = np.repeat(array[::-1], 2, -1)[::-1][..., ::2]
         else:
-            array = array.copy()
+            array = np.array(array, order="C")
         array.flags.writeable = False
         return array
 
@@ -190,7 +190,8 @@ class Builder:
 def _result_grid(op, operands, settings, rank):
     grids = [operand.grid for operand in operands if isinstance(operand, Value)]
     first = grids[0]
-    if op in KEEP_TYPE and all(grid is first for grid in grids):
+    nearest = op == "resize" and settings.get("mode") != "linear"
+    if (op in KEEP_TYPE or nearest) and all(grid is first for grid in grids):
         if op != "transpose" or "axis" not in first.options:
             return first
         order = settings["order"]

@@ -9,21 +9,22 @@ import sys
 import numpy as np
 import problems
 from builder import Builder, Grid
-from problems import aligned, batch, grouping, pixels, requantized, sliding, width
+from problems import FULL, SECOND, aligned, batch, grouping, pixels, requantized, sliding, width
 
-SEEDS = range(200 if problems.FULL else 60)
+SEEDS = [*range(200 if FULL else 60), *range(SECOND, SECOND + (120 if FULL else 18))]
 
 
 def inexact(seed):
     import torch_oracle
 
-    builder, family = Builder(seed, seed // len(FAMILIES), torch_oracle.MEANINGS), family_of(seed)
+    lap, family = problems.turn_of(seed, FAMILIES, SECOND_FAMILIES)
+    builder = Builder(seed, lap, torch_oracle.MEANINGS)
     family(builder, builder.in_turn("f32", "f16", "bf16"))
     return builder.problem(family.__name__)
 
 
 def family_of(seed):
-    return FAMILIES[seed % len(FAMILIES)]
+    return problems.turn_of(seed, FAMILIES, SECOND_FAMILIES)[1]
 
 
 def normal(b, kind, shape, dtype, size=1.0, nhwc=False, axis=None):
@@ -233,6 +234,40 @@ def mixed(b, dtype):
     b.output(b.op("conv", x, w, pad=1))
 
 
+def resize(b, dtype):
+    count, sizes, dtype = batch(b), pixels(b, b.pick(1, 2, 2, 3)), b.pick(dtype, dtype, dtype, "f8")
+    x = image(b, [count, width(b), *sizes], dtype)
+    linear = {"mode": "linear", "coordinates": b.pick("align_corners", "pytorch_half_pixel")}
+    settings = b.pick(
+        {"scale": b.pick(2, 4), "coordinates": "asymmetric", "rounding": "floor"},
+        {"scale": b.pick(2, 3), **linear},
+        {"size": [b.between(2, 2 * size + 3) for size in sizes], **linear},
+    )
+    y = b.op("resize", x, **settings)
+    b.output(y) if b.chance(0.5) else finish(b, y, [count, *y.shape[1:]], dtype, None)
+
+
+def mean(b, dtype):
+    shape, dtype = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2, 3))], b.pick(dtype, dtype, dtype, "f8")
+    y = b.op("mean", image(b, shape, dtype), **problems.averaged(b, len(shape)))
+    b.output(transcendental(b, y) if b.chance(0.3) else y)
+
+
+def pad_and_slice(b, dtype):
+    sizes, mode = (
+        [size + 3 for size in pixels(b, b.pick(1, 2, 3))],
+        b.pick("constant", "reflect", "edge", "wrap"),
+    )
+    x = image(b, [batch(b), width(b), *sizes], b.pick(dtype, dtype, dtype, "f8"))
+    pads = [[0, 0], [0, 0], *([b.between(0, 3), b.between(0, 3)] for _ in sizes)]
+    y = b.op(
+        "pad", x, pad=pads, mode=mode, **({"value": float(x.real.flat[0])} if mode == "constant" else {})
+    )
+    b.output(y)
+    b.output(b.op("slice", y, **problems.cuts(b, y.shape, range(1, len(y.shape)))))
+
+
+SECOND_FAMILIES = (resize, mean, pad_and_slice)
 FAMILIES = (
     *(conv_plain, conv, conv_1d_3d, conv_grouped, depthwise, conv_f8, transposed, input_grad, weight_grad),
     *(

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 import opgraph
-from opgraph.ops import OPS, moves, pointwise, products, reductions
-from opgraph.ops.attributes import KINDS
+from opgraph.ops import OPS, moves, pointwise, products, reductions, resampling
+from opgraph.ops.attributes import WORDS, kind_named
 from opgraph.ops.record import REQUIRED
 from opgraph.plantext import plan_text
 from opgraph.syntax import json_text
@@ -34,7 +34,8 @@ RESULTS = """\
 | op | result |
 |---|---|
 | `requantize`, `quantize`, `dequantize`, `cast` | the type that the attributes give |
-| `relu`, `max_pool`, `flatten`, `reshape`, `transpose`, `concat` of like types | the operand's type |
+| `relu`, `max_pool`, `flatten`, `reshape`, `transpose`, `slice`, `pad` | the operand's type |
+| `resize` with `mode=nearest`, `concat` of like types | the operand's type |
 | convs, `matmul`, `linear`, `bias`, `add`, `sub` and `mul`, on integers with no scale | an exact `i32` |
 | any other op, on floats of one dtype | that dtype |
 | anything else | `f32` |
@@ -53,9 +54,10 @@ FUSION = {
 def ops_page():
     sections = {
         "Products": products.OPS,
-        "Pools and softmax": reductions.OPS,
+        "Pools, means and softmax": reductions.OPS,
         "Pointwise": pointwise.OPS,
         "Moves": moves.OPS,
+        "Slices, pads and resizes": resampling.OPS,
     }
     assert sum(map(len, sections.values())) == len(OPS)
     parts = [OPS_PAGE]
@@ -66,7 +68,7 @@ def ops_page():
     for op in OPS.values():
         for attribute in op.attributes:
             uses.setdefault(attribute.kind, {})[f"`{attribute.name}`"] = None
-    rows = [f"| {', '.join(names)} | {KINDS[kind].description} |\n" for kind, names in uses.items()]
+    rows = [f"| {', '.join(names)} | {kind_named(kind).description} |\n" for kind, names in uses.items()]
     parts.append(f"## Attributes\n\n| attribute | takes |\n|---|---|\n{''.join(rows)}")
     parts.append("`pad=same` puts the odd pixel at the end. Pairs are `[[top, bottom], [left, right]]`.\n")
     return "\n".join([*parts, RESULTS])
@@ -84,6 +86,13 @@ def _summary(op):
     return op.summary + " An operand may be a number." * op.takes_numbers
 
 
+def schema_text():
+    schema = graph_schema()
+    for name, words in WORDS.items():
+        schema["$defs"][name] = {"description": kind_named(name).description, "enum": [*words]}
+    return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
+
+
 def json_example(name):
     return json_text(opgraph.read(ROOT / f"graphs/{name}.og"), "../schemas/graph.schema.json")
 
@@ -94,7 +103,7 @@ def golden_plan(name):
 
 
 FILES = {
-    "schemas/graph.schema.json": lambda: json.dumps(graph_schema(), indent=1, ensure_ascii=False) + "\n",
+    "schemas/graph.schema.json": schema_text,
     "docs/ops.md": ops_page,
     **{f"graphs/{name}.json": partial(json_example, name) for name in EXAMPLES},
     **{

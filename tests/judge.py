@@ -18,7 +18,8 @@ TRANSCENDENTAL = 2.0**-20  # of the larger of 1 and the operand
 SOFTMAX = 2.0**-18  # of the result
 UNDERFLOW = 2.0**-126  # below this, f32 has fewer bits, and some kernels flush to 0
 
-_LINEAR = ("max_pool", "avg_pool", "global_avg_pool", "flatten", "reshape", "transpose", "concat")
+_MEANS = ("avg_pool", "global_avg_pool", "mean", "resize")
+_LINEAR = (*_MEANS, "max_pool", "flatten", "reshape", "transpose", "concat", "slice", "pad")
 
 
 def compiled(problem):
@@ -109,8 +110,12 @@ def _error(problem, value, real, operands, doubts):
             error = error + POINTWISE * 128 * np.max(grid.scale) * totals.max(initial=0)
         return error
     if value.op in _LINEAR:
-        share = SUM if "avg" in value.op else POINTWISE
-        return meaning(*(doubt + share * np.abs(x) for x, doubt in zip(operands, doubts, strict=True)))
+        share = SUM if value.op in _MEANS else POINTWISE
+        if value.op == "resize":  # it blends stored values, so the zero point comes off afterwards
+            grid = value.operands[0].grid
+            doubts = [doubts[0] + POINTWISE * np.abs(grid.zero * grid.scale)]
+        errors = [doubt + share * np.abs(x) for x, doubt in zip(operands, doubts, strict=True)]
+        return meaning(*errors) - meaning(*map(np.zeros_like, errors))  # less a pad's value
     if value.op == "softmax":
         doubt = doubts[0] + POINTWISE * np.abs(operands[0])
         return real * (np.expm1(2 * doubt.max(value.settings["axis"], keepdims=True, initial=0)) + SOFTMAX)

@@ -4,6 +4,7 @@ Each function takes the operands' real values and the attributes as a graph file
 """
 
 import math
+from fractions import Fraction
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -114,6 +115,79 @@ def avg_pool(x, count_pad=False, **settings):
     return _pooled(np.sum, x, 0, 0, **settings) / np.maximum(counts, 1)
 
 
+def mean(x, axes=None, keep=True):
+    axes = tuple(axes or range(x.ndim))
+    return x.sum(axes, keepdims=keep) / math.prod(x.shape[axis] for axis in axes)
+
+
+def slice_(x, start, stop, axes=None, step=None):
+    for axis, first, end, by in zip(
+        axes or range(len(start)), start, stop, step or [1] * len(start), strict=True
+    ):
+        size = x.shape[axis]
+        first, end = (index + size if index < 0 else index for index in (first, end))
+        if by > 0:
+            first, end = min(max(first, 0), size), min(max(end, 0), size)
+        else:
+            first, end = min(max(first, 0), size - 1), min(max(end, -1), size - 1)
+        x = x.take(np.arange(first, end, by), axis)
+    return x
+
+
+def pad_(x, pad, mode="constant", value=0):
+    """Walks out from each end, one element at a time."""
+
+    def walk(size, steps):
+        """The indices that are met going up from the last."""
+        index, direction, met = size - 1, 1, []
+        for _ in range(steps):
+            if mode == "reflect" and size > 1:
+                direction = direction if 0 <= index + direction < size else -direction
+                index += direction
+            elif mode == "wrap":
+                index = 0 if index == size - 1 else index + 1
+            met.append(index)
+        return met
+
+    for axis, (before, after) in enumerate(pad):
+        size = x.shape[axis]
+        if mode == "constant":
+            sides = [
+                np.full((*x.shape[:axis], n, *x.shape[axis + 1 :]), float(value)) for n in (before, after)
+            ]
+            x = np.concatenate([sides[0], x, sides[1]], axis)
+        else:
+            ahead = [size - 1 - index for index in reversed(walk(size, before))]
+            x = x.take(np.array([*ahead, *range(size), *walk(size, after)], int), axis)
+    return x
+
+
+def resize(x, size=None, scale=None, mode="nearest", coordinates="half_pixel", rounding="round_prefer_floor"):
+    """One matrix of weights for each axis, from the formulas of ONNX's Resize in exact fractions."""
+    half = Fraction(1, 2)
+    nearest = {
+        "floor": math.floor,
+        "ceil": math.ceil,
+        "round_prefer_floor": lambda place: math.ceil(place - half),
+        "round_prefer_ceil": lambda place: math.floor(place + half),
+    }[rounding]
+    for axis, old in enumerate(x.shape[2:]):
+        factor = Fraction(int(size[axis]), old) if size else Fraction(str(each(scale, x.ndim - 2)[axis]))
+        new = math.floor(old * factor)
+        weights = np.zeros((new, old))
+        for index in range(new):
+            place = {
+                "half_pixel": (index + half) / factor - half,
+                "pytorch_half_pixel": (index + half) / factor - half if new > 1 else 0,
+                "align_corners": Fraction(index * (old - 1), max(new - 1, 1)),
+                "asymmetric": index / factor,
+            }[coordinates]
+            place = min(max(nearest(place) if mode == "nearest" else place, 0), old - 1)
+            weights[index] = [max(1 - abs(place - pixel), 0) for pixel in range(old)]
+        x = np.moveaxis(np.tensordot(x, weights, (2 + axis, 1)), -1, 2 + axis)
+    return x
+
+
 def along(vector, x, axis):
     return np.moveaxis(vector.reshape(-1, *[1] * (x.ndim - 1)), 0, axis)
 
@@ -158,6 +232,10 @@ MEANINGS = {
     "max_pool": max_pool,
     "avg_pool": avg_pool,
     "global_avg_pool": lambda x: avg_pool(x, window=x.shape[2:]),
+    "mean": mean,
+    "slice": slice_,
+    "pad": pad_,
+    "resize": resize,
     "flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, order: x.transpose(order),

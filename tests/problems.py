@@ -12,17 +12,25 @@ import oracle
 from builder import RANGES, Builder, Grid
 
 FULL = os.environ.get("OPGRAPH_SWEEP") == "full"
-SEEDS = range(500 if FULL else 100)
+SECOND = 10_000  # seeds from here on are of SECOND_FAMILIES
+SEEDS = [*range(500 if FULL else 100), *range(SECOND, SECOND + (320 if FULL else 48))]
 
 
 def quantized(seed):
-    builder, family = Builder(seed, seed // len(FAMILIES), oracle.MEANINGS), family_of(seed)
+    lap, family = turn_of(seed, FAMILIES, SECOND_FAMILIES)
+    builder = Builder(seed, lap, oracle.MEANINGS)
     family(builder)
     return builder.problem(family.__name__)
 
 
 def family_of(seed):
-    return FAMILIES[seed % len(FAMILIES)]
+    return turn_of(seed, FAMILIES, SECOND_FAMILIES)[1]
+
+
+def turn_of(seed, first, second):
+    """The lap and the family. With two lists, adding to the second leaves the first's problems alone."""
+    families, seed = (first, seed) if seed < SECOND else (second, seed - SECOND)
+    return seed // len(families), families[seed % len(families)]
 
 
 # Sizes and windows
@@ -510,6 +518,139 @@ def empty(b):
         b.output(_classifier(b, _pool(b, "max_pool", layer(b, x, width(b)))))
 
 
+def cuts(b, shape, axes):
+    """A slice's attributes for some of `axes`. It leaves something, and its ends may lie outside."""
+    while True:
+        chosen = b.random.sample(axes, b.between(1, len(axes)))
+        step = [b.pick(1, 1, 2, 3, -1, -2) for _ in chosen]
+        start, stop = ([b.between(-shape[a] - 2, shape[a] + 2) for a in chosen] for _ in range(2))
+        stop = [b.pick(end, by // abs(by) * 10**9) for end, by in zip(stop, step, strict=True)]
+        settings = {
+            "start": start,
+            "stop": stop,
+            "axes": [a - b.pick(0, len(shape)) for a in chosen],
+            "step": step,
+        }
+        if oracle.slice_(np.zeros(shape), **settings).size:
+            return settings
+
+
+def sliced(b):
+    kind = b.in_turn("any", "halves", "crop", "focus")
+    if kind == "any":
+        shape = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2, 3))]
+        b.output(b.op("slice", activation(b, shape), **cuts(b, shape, range(len(shape)))))
+        return
+    size, sizes = b.pick(16, 32, 5), [2 * b.between(2, 6) for _ in range(2)]
+    y = layer(b, activation(b, [batch(b), width(b), *sizes]), 2 * size)
+    if kind == "halves":
+        left, right = (b.op("slice", y, start=[at], stop=[at + size], axes=[1]) for at in (0, size))
+        b.output(layer(b, right, size, b.pick(1, 3), residual=left))
+    elif kind == "crop":
+        b.output(layer(b, b.op("slice", y, **cuts(b, y.shape, [2, 3])), width(b), b.pick(1, 3)))
+    else:
+        corners = ([0, 0], [1, 0], [0, 1], [1, 1])
+        parts = [b.op("slice", y, start=at, stop=[99, 99], axes=[2, 3], step=[2, 2]) for at in corners]
+        b.output(layer(b, b.op("concat", *parts), width(b), 1))
+        b.output(b.op("max_pool", parts[-1], window=2))
+
+
+def padded(b):
+    mode = b.in_turn("constant", "reflect", "edge", "wrap")
+    shape = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2, 2, 3))]
+    axis = 1 if mode != "constant" and len(shape) > 2 and b.chance(0.3) else None
+    x = activation(b, shape, axis, nhwc=len(shape) == 4 and b.chance(0.6))
+    pads = [[b.between(0, 4), b.between(0, 4)] for _ in shape]
+    for each in (0, 1):
+        pads[each] = [0, 0] if each == axis or (len(shape) > 2 and b.chance(0.7)) else pads[each]
+    value = {"value": float(x.real.flat[0])} if mode == "constant" and b.chance(0.7) else {}
+    b.output(b.op("pad", x, pad=pads, mode=mode, **value))
+
+
+def padded_conv(b):
+    """Zeros, which fold into the conv, or other padding, which does not."""
+    y = layer(b, activation(b, [batch(b), width(b), *pixels(b, 2)]), width(b), 1)
+    pads = [[0, 0], [0, 0], *([b.between(1, 3), b.between(1, 2)] for _ in range(2))]
+    settings = b.in_turn({}, {"mode": "reflect"}, {}, {"value": float(y.real.max())})
+    y = b.op("pad", y, pad=pads, **settings)
+    w = filters(b, [width(b), y.shape[1], 3, 3], 0, b.chance(0.7))
+    y = b.op("conv", y, w, stride=b.pick(1, 2), pad=b.pick(0, 0, 1, "same"))
+    finish(b, y, y.shape)
+
+
+def _resizing(b, sizes):
+    coordinates = b.in_turn("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
+    if b.chance(0.5):
+        return {
+            "size": [b.pick(1, size, b.between(1, 2 * size + 3)) for size in sizes],
+            "coordinates": coordinates,
+        }
+    scales = [b.pick(*(s for s in (0.5, 0.7, 1, 1.5, 2, 2, 3) if s * size >= 1)) for size in sizes]
+    return {"scale": b.pick(scales, 2), "coordinates": coordinates}
+
+
+def nearest(b):
+    count, sizes = batch(b), pixels(b, b.pick(1, 2, 2, 3))
+    x = activation(b, [count, width(b), *sizes], b.pick(None, None, 1), len(sizes) == 2 and b.chance(0.5))
+    rounding = b.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    y = b.op("resize", x, rounding=rounding, **_resizing(b, sizes))
+    b.output(y) if b.chance(0.6) else finish(b, y, [count, *y.shape[1:]], None)
+
+
+def interpolated(b):
+    count, sizes = batch(b), pixels(b, b.pick(1, 2, 2, 3))
+    x = activation(b, [count, width(b), *sizes], b.pick(None, None, 1), len(sizes) == 2 and b.chance(0.5))
+    y = b.op("resize", x, mode="linear", **_resizing(b, sizes))
+    finish(b, y, [count, *y.shape[1:]], None)
+
+
+def averaged(b, rank):
+    """A mean's attributes."""
+    axes = [axis - b.pick(0, rank) for axis in b.random.sample(range(rank), b.between(1, rank))]
+    return {"keep": b.chance(0.5), **({} if b.chance(0.1) else {"axes": axes})}
+
+
+def mean(b):
+    shape = [batch(b), width(b), *pixels(b, b.pick(0, 1, 2, 2, 3))]
+    if b.in_turn(False, False, True) and len(shape) > 2:  # a scale for each channel, which stays
+        grid = b.grid("i8", len(shape), b.rng.uniform(0.01, 0.05, shape[1]), 3, 1)
+        y = b.op("mean", _bytes(b, "input", shape, grid), axes=b.pick([0], [2], [0, -1]), keep=b.chance(0.3))
+    else:
+        x = activation(b, shape, nhwc=len(shape) == 4 and b.chance(0.5))
+        y = b.op("mean", x, **averaged(b, len(shape)))
+    finish(b, y, y.shape, None)
+
+
+def u_net(b):
+    """Down, up and across, called at other sizes than the graph's defaults."""
+    sizes = [b.named(name, b.between(3, 12), b.between(3, 12)) for name in "HW"]
+    x = activation(b, [b.named("N", b.pick(1, 3, 5), 2), width(b), *sizes], nhwc=b.chance(0.5))
+    skip = layer(b, x, b.pick(16, 32, 6))
+    y = layer(b, b.op("max_pool", skip, window=2), b.pick(16, 32))
+    y = b.op("resize", y, size=sizes, mode=b.in_turn("linear", "nearest"))
+    y = b.op("concat", skip, b.round_to(y, skip.grid))
+    y = layer(b, b.op("slice", y, start=[1, 1], stop=[-1, 10**9], axes=[2, 3]), width(b))
+    b.output(b.op("resize", y, scale=b.pick(2, 1.5)))
+    b.output(requantized(b, b.op("mean", y, axes=[2, 3], keep=False)))
+
+
+def clamps(b):
+    """Clamps with roundings between, as converters write them."""
+    y = layer(b, activation(b, [batch(b), width(b), *pixels(b, 2)]), width(b), 1)
+    grid = y.grid
+    for _ in range(b.between(1, 4)):
+        op = b.pick("relu", "minimum", "maximum", "clip")
+        if op in ("minimum", "maximum"):
+            bounds = np.quantile(y.real, b.rng.uniform(0, 0.3, y.shape[1]) + 0.7 * (op == "minimum"))
+            bounds = bounds.reshape(-1, 1, 1)
+            y = b.op(op, y, b.tensor("param", bounds.shape, Grid("f32"), bounds.astype(np.float32)))
+        else:
+            y = b.op(op, y, **({"min": -1.25, "max": 2.5} if op == "clip" else {}))
+        y = b.round_to(y, grid) if b.chance(0.8) else requantized(b, y)
+    b.output(y)
+
+
+SECOND_FAMILIES = (sliced, padded, padded_conv, nearest, interpolated, mean, u_net, clamps)
 FAMILIES = (
     *(conv_plain, conv_aligned, conv_odd, conv_1d_3d, conv_grouped, depthwise_plain, depthwise, transposed),
     *(gradient, linear, matmul, unscaled, max_pool, avg_pool, binary, unary, concat, moves, chain, stem),

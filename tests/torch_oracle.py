@@ -44,6 +44,22 @@ def _avg_pool(x, window, stride=None, pad=0, ceil=False, count_pad=False):
     return getattr(functional, f"avg_pool{x.ndim - 2}d")(x, window, stride, pad, ceil, count_pad)
 
 
+def _resize(x, size=None, scale=None, mode="nearest", coordinates=None, rounding=None):
+    """PyTorch's modes, in the words that its ONNX export uses for them."""
+    if mode == "nearest":
+        assert (coordinates, rounding) == ("asymmetric", "floor")
+        return functional.interpolate(x, size, scale)
+    corners = {"align_corners": True, "pytorch_half_pixel": False}[coordinates]
+    return functional.interpolate(x, size, scale, ("linear", "bilinear", "trilinear")[x.ndim - 3], corners)
+
+
+def _pad(x, pad, mode="constant", value=0):
+    if mode == "constant":
+        return _padded(x, pad, value)
+    amounts = [amount for pair in reversed(pad[2:]) for amount in pair]
+    return functional.pad(x, amounts, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+
+
 def _on_arrays(function):
     def meaning(*operands, **settings):
         return function(*(torch.from_numpy(np.array(a, np.float64)) for a in operands), **settings).numpy()
@@ -70,6 +86,9 @@ _TORCH = {
     "leaky_relu": lambda x, slope=0.01: functional.leaky_relu(x, slope),
     "gelu": lambda x, approximate=False: functional.gelu(x, approximate="tanh" if approximate else "none"),
     "softmax": lambda x, axis=-1: torch.softmax(x, axis),
+    "resize": _resize,
+    "pad": _pad,
+    "mean": lambda x, axes=None, keep=True: torch.mean(x, axes, keep),
     "max_pool": _max_pool,
     "avg_pool": _avg_pool,
     "global_avg_pool": lambda x: getattr(functional, f"adaptive_avg_pool{x.ndim - 2}d")(x, 1),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from opgraph.ir import Graph, Node
-from opgraph.steps import Concat, Head, Pool, Product, Reshape, Softmax, Transpose
-from opgraph.types import INTEGERS, Arrays, grid
+from opgraph.steps import Concat, Head, Pad, Pool, Product, Reshape, Resize, Slice, Softmax, Transpose
+from opgraph.types import INTEGERS, Arrays, grid, to_stored
 
 ONE, ZERO = np.ones(()), np.zeros(())
 
@@ -15,8 +15,8 @@ def lower_head(
     graph: Graph, node: Node, arrays: Arrays, integer: bool
 ) -> tuple[Head, np.ndarray, np.ndarray]:
     """The head, with the scale and zero point of `s`, shaped to broadcast against the result."""
-    given = graph.settings[node.name]
-    scale, zero_point = grid(graph.types[node.reads[0]], arrays)
+    given, x = graph.settings[node.name], graph.types[node.reads[0]]
+    scale, zero_point = grid(x, arrays)
     match node.op:
         case "max_pool":
             return Pool("max", given["window"], given["slide"]), scale, zero_point
@@ -28,6 +28,17 @@ def lower_head(
             )
         case "global_avg_pool":
             return Pool("mean", offset=int(zero_point)), scale, ZERO
+        case "mean":
+            if scale.ndim and not given["keep"]:
+                scale = scale.reshape((1,) * (x.rank - scale.ndim) + scale.shape).squeeze(given["axes"])
+            return Pool("mean", offset=int(zero_point), axes=given["axes"]), scale, ZERO
+        case "resize":
+            return Resize(given["fractions"], given["coordinates"], given["rounding"]), scale, zero_point
+        case "slice":
+            return Slice(given["firsts"], given["steps"]), ONE, ZERO
+        case "pad":
+            fills = to_stored(np.asarray(given["value"], np.float64), x, arrays).ravel()
+            return Pad(given["pad"], given["mode"], float(fills[0]) if fills.size else 0), ONE, ZERO
         case "softmax":
             return Softmax(given["axis"], float(scale)), ONE, ZERO
         case "flatten" | "reshape":

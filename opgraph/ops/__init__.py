@@ -1,6 +1,8 @@
 """The op table. The checker, the schema, the reference and the docs all read it."""
 
-from opgraph.ops import moves, pointwise, products, reductions
+from opgraph.ops import moves, pointwise, products, reductions, resampling
 from opgraph.ops.record import Op
 
-OPS: dict[str, Op] = {op.name: op for op in (*products.OPS, *pointwise.OPS, *reductions.OPS, *moves.OPS)}
+OPS: dict[str, Op] = {
+    op.name: op for family in (products, pointwise, reductions, moves, resampling) for op in family.OPS
+}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from opgraph.sampling import BEYOND, COORDINATES, ROUNDINGS
 from opgraph.sizes import Symbolic
 from opgraph.types import FLOATS, SCALABLE
 
@@ -27,7 +28,7 @@ def _number(value: Any) -> float:
 
 def _integer(least: float = -math.inf) -> Callable[[Any], int]:
     def read(value: Any) -> int:
-        if not _number(value).is_integer() or value < least or abs(value) >= 2**63:
+        if not _number(value).is_integer() or value < least or abs(value) > 2**63:
             raise ValueError
         return int(value)
 
@@ -89,3 +90,15 @@ KINDS = {
     "scalable_dtype": Kind(f"one of {', '.join(SCALABLE)}", _choice(*SCALABLE)),
     "float_dtype": Kind(f"one of {', '.join(FLOATS)}", _choice(*FLOATS)),
 }
+
+# The kinds that are one of a few words.
+WORDS = {
+    "pad_mode": BEYOND,
+    "resize_mode": ("nearest", "linear"),
+    "coordinates": COORDINATES,
+    "rounding": ROUNDINGS,
+}
+
+
+def kind_named(name: str) -> Kind:
+    return KINDS.get(name) or Kind(f"one of {', '.join(WORDS[name])}", _choice(*WORDS[name]))

@@ -18,7 +18,7 @@ REQUIRED: Any = ...
 
 @dataclass(frozen=True)
 class Attribute:
-    """`kind` is a key of `attributes.KINDS`. A default of None leaves the choice to the type rule."""
+    """`kind` is a key of `attributes.KINDS` or `WORDS`. A default of None leaves the choice to the rule."""
 
     name: str
     kind: str
@@ -101,6 +101,17 @@ class Call:
             raise Refusal(f"axis={axis} is out of range for rank {rank}", "axis")
         self.settings["axis"] = axis + rank if axis < 0 else axis
         return self.settings["axis"]
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        """The setting `axes`, counted from the front."""
+        given = self.settings["axes"]
+        for axis in given:
+            if not -rank <= axis < rank:
+                raise Refusal(f"axis {axis} is out of range for rank {rank}", "axes")
+        self.settings["axes"] = tuple(axis % rank for axis in given)
+        if len(set(self.settings["axes"])) < len(given):
+            raise Refusal(f"axes {show(given)} names an axis twice", "axes")
+        return self.settings["axes"]
 
     def broadcast(self, a: Shape, b: Shape) -> Shape:
         """The shape that NumPy's rule gives. A named size never broadcasts, even when it is 1."""

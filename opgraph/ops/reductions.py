@@ -1,4 +1,4 @@
-"""Pools and softmax."""
+"""Pools, means and softmax."""
 
 from __future__ import annotations
 
@@ -45,6 +45,18 @@ def _global_rule(call: Call) -> TensorType:
     axes, x = spatial_rank(call), call.operands[0]
     call.at_least(product(x.shape[2:]), 1, "x has no pixels to average")
     return _mean_result(call, x.shape[:2] + (1,) * axes)
+
+
+def _mean_rule(call: Call) -> TensorType:
+    x, given = call.operands[0], call.settings
+    given["axes"] = tuple(range(x.rank)) if given["axes"] is None else given["axes"]
+    axes = given["axes"] = tuple(sorted(call.axes(x.rank)))
+    if not axes:
+        raise Refusal("needs at least one axis", "axes")
+    call.at_least(product(x.shape[axis] for axis in axes), 1, "x has no values to average")
+    given["stored"] = x.axis not in axes and count(call, "zero_point", x.zero_point) == 1
+    sizes = (1 if a in axes else size for a, size in enumerate(x.shape) if given["keep"] or a not in axes)
+    return call.result(tuple(sizes))
 
 
 def _softmax_rule(call: Call) -> TensorType:
@@ -121,6 +133,15 @@ OPS = (
         (),
         _global_rule,
         lambda _, __, x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
+        "head",
+    ),
+    Op(
+        "mean",
+        "The mean over `axes`, by default all. With `keep` they stay, with size 1.",
+        ("x",),
+        (Attribute("axes", "integers", None), Attribute("keep", "boolean", True)),
+        _mean_rule,
+        lambda settings, _, x: x.mean(settings["axes"], keepdims=settings["keep"]),
         "head",
     ),
 )

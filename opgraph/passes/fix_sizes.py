@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from opgraph.check import check
-from opgraph.ir import Graph
+from opgraph.ir import Graph, Node
+from opgraph.ops import OPS
 from opgraph.sizes import Symbolic, evaluate, names_in, solve, substitute
 
 
@@ -28,19 +29,17 @@ def fix_sizes(graph: Graph) -> Graph:
             replace(value, type=replace(value.type, shape=shape(value.type.shape))) if value.type else value
         )
 
-    nodes = [
-        replace(node, attributes={**node.attributes, "shape": shape(node.attributes["shape"])})
-        if "shape" in node.attributes
-        else node
-        for node in graph.nodes
-    ]
+    def resized(node: Node) -> Node:
+        keys = [a.name for a in OPS[node.op].attributes if a.kind == "shape" and a.name in node.attributes]
+        return replace(node, attributes={**node.attributes, **{k: shape(node.attributes[k]) for k in keys}})
+
     return check(
         replace(
             graph,
             dims={name: value for name, value in graph.dims.items() if name in free},
             inputs=tuple(map(retyped, graph.inputs)),
             params=tuple(map(retyped, graph.params)),
-            nodes=tuple(nodes),
+            nodes=tuple(map(resized, graph.nodes)),
             outputs=tuple(map(retyped, graph.outputs)),
         )
     )

@@ -9,12 +9,13 @@ import numpy as np
 
 from opgraph.plan import Plan
 from opgraph.sizes import concrete
-from opgraph.steps import Concat, Move, Pool, Product, Reshape, Softmax, Step, Transpose
+from opgraph.steps import Concat, Move, Pad, Pool, Product, Reshape, Resize, Slice, Softmax, Step, Transpose
 from opgraph.types import DTYPES, Arrays
 from runtime.cpu.formula import Formula
 from runtime.cpu.pieces import HeadRunner, Sizes, part_of, with_rank
 from runtime.cpu.products import product_runner
-from runtime.cpu.reductions import pool, softmax
+from runtime.cpu.reductions import mean, pool, softmax
+from runtime.cpu.resampling import cut, pad, resize
 
 
 class Program:
@@ -82,6 +83,10 @@ def _head_runner(plan: Plan, step: Step) -> HeadRunner | None:
         case Product():
             x, w = step.sources
             return product_runner(step.head, DTYPES[plan.tensors[x].dtype], plan.constants.get(w))
+        case Pool(axes=tuple()):
+            return partial(mean, step.head, plan.tensors[step.sources[0]].dtype)
+        case Resize():
+            return partial(resize, step.head)
         case Pool():
             return partial(pool, step.head, plan.tensors[step.sources[0]].dtype)
         case Softmax():
@@ -93,9 +98,9 @@ def _memory_order(step: Step, rank: int, operands: Iterable[np.ndarray]) -> list
     """The result's axes, outermost first: as its head makes them, or else as its largest operand has them."""
     axes = list(range(rank))
     match step.head:
-        case Product(form="matmul" | "linear"):
+        case Product(form="matmul" | "linear") | Pool(axes=tuple()):
             return axes
-        case Product() | Pool():
+        case Product() | Pool() | Resize():
             return [0, *axes[2:], 1]
         case Softmax(axis):
             return sorted(axes, key=lambda other: other == axis % rank)
@@ -113,3 +118,7 @@ def _move(head: Move, sources: list[np.ndarray], shape: Sizes) -> np.ndarray:
             return sources[0].transpose(order).copy(order="K")
         case Concat(axis):
             return np.concatenate(sources, axis)
+        case Slice():
+            return cut(head, sources[0], shape)
+        case Pad():
+            return pad(head, sources[0], shape)

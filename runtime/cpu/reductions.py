@@ -1,4 +1,4 @@
-"""Pools and softmax, box by box."""
+"""Pools, means and softmax, box by box."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from opgraph.steps import Pool, Softmax
 from opgraph.types import DTYPES, INTEGERS, LIMITS
 from runtime.cpu.instructions import maximum
-from runtime.cpu.pieces import CACHED, Box, Pieces, Sizes, boxes, channels_last, extent
+from runtime.cpu.pieces import CACHED, Box, Pieces, Sizes, boxes, channels_last, extent, whole
 from runtime.cpu.windows import Axis, axes_of, meetings
 
 
@@ -25,6 +25,14 @@ def pool(head: Pool, dtype: str, sources: Sequence[np.ndarray], sizes: Sizes) ->
     reduce = _largest if head.kind == "max" else _mean
     for box in boxes(sizes[:-1], 4 * CACHED // sizes[-1]):
         yield box, reduce(head, dtype, image[box[0]], axes, box)
+
+
+def mean(head: Pool, dtype: str, sources: Sequence[np.ndarray], sizes: Sizes) -> Pieces:
+    """Over `head.axes`, in logical order."""
+    assert head.axes
+    x, count = sources[0], np.array(math.prod(sources[0].shape[axis] for axis in head.axes))
+    total = x.sum(head.axes, np.int64 if dtype in INTEGERS else np.float64, keepdims=True)
+    yield whole(sizes), _divide(total, head.offset, count, count).reshape(sizes)
 
 
 def _lowest(dtype: str) -> float:

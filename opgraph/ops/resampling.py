@@ -1,0 +1,198 @@
+"""Ops that pick or blend values by their position: slice, pad and resize."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from opgraph.ops.record import Attribute, Call, Op, Refusal, Settings
+from opgraph.ops.scales import count
+from opgraph.ops.sliding import per_axis, spatial_rank
+from opgraph.sampling import resized_line
+from opgraph.sizes import Shape, Size, show
+from opgraph.types import MAX_ELEMENTS, TensorType
+
+
+def _kept(x: TensorType, shape: Shape, changed: Collection[int], verb: str) -> TensorType:
+    if x.axis in changed:
+        message = f"cannot keep a scale on axis {x.axis}, which it {verb}"
+        raise Refusal(message, 0, "requantize to one scale first")
+    return replace(x, shape=shape)
+
+
+def _ordered(call: Call, a: Size, b: Size, axis: int) -> tuple[Size, Size]:
+    """The smaller and the larger. With named sizes, calls must keep the order that the defaults give."""
+    low, high = (a, b) if call.usual(a) <= call.usual(b) else (b, a)
+    if abs(call.usual(high - low)) < MAX_ELEMENTS:
+        message = f"axis {axis} would be cut otherwise than at the default sizes, as {{0}} is below {{1}}"
+        call.at_least(high, low, message)
+    return low, high
+
+
+def _cut(call: Call, axis: int, start: int, stop: int, step: int) -> tuple[int, Size]:
+    """The first index, negative if it counts from the end, and how many there are."""
+    size = call.operands[0].shape[axis]
+    last = size if step > 0 else size - 1
+
+    def held(index: int, least: int) -> Size:
+        if index >= 0:
+            return _ordered(call, index, last, axis)[0] if index or step < 0 else 0
+        return _ordered(call, _ordered(call, least, size + index, axis)[1], last, axis)[0]
+
+    first, end = held(start, 0), held(stop, 0 if step > 0 else -1)
+    span = _ordered(call, 0, end - first if step > 0 else first - end, axis)[1]
+    from_end = first - size
+    index = first if isinstance(first, int) else from_end
+    assert isinstance(index, int)
+    return index if span != 0 else 0, (span + abs(step) - 1) // abs(step)
+
+
+def _slice_rule(call: Call) -> TensorType:
+    x, given = call.operands[0], call.settings
+    entries = len(given["start"])
+    given["axes"] = tuple(range(entries)) if given["axes"] is None else given["axes"]
+    given["step"] = (1,) * entries if given["step"] is None else given["step"]
+    for name in ("stop", "axes", "step"):
+        if len(given[name]) != entries:
+            raise Refusal(f"{name} has {len(given[name])} entries but start has {entries}", name)
+    if 0 in given["step"]:
+        raise Refusal("a step must not be 0", "step")
+    firsts, steps, shape = [0] * x.rank, [1] * x.rank, list(x.shape)
+    for axis, *bounds in zip(call.axes(x.rank), given["start"], given["stop"], given["step"], strict=True):
+        firsts[axis], shape[axis] = _cut(call, axis, *bounds)
+        steps[axis] = 1 if shape[axis] in (0, 1) else bounds[-1]
+    given["firsts"], given["steps"] = tuple(firsts), tuple(steps)
+    changed = [a for a in range(x.rank) if (steps[a], shape[a]) != (1, x.shape[a])]
+    return _kept(x, tuple(shape), changed, "cuts")
+
+
+def _slice(settings: Settings, shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
+    runs = (
+        slice(first, None, step) for first, step in zip(settings["firsts"], settings["steps"], strict=True)
+    )
+    return x[(*runs, ...)][(*map(slice, shape), ...)]
+
+
+def _pad_rule(call: Call) -> TensorType:
+    x, given = call.operands[0], call.settings
+    pads = given["pad"]
+    if not isinstance(pads, tuple) or len(pads) != x.rank or not all(isinstance(p, tuple) for p in pads):
+        raise Refusal(f"pad must list a [before, after] pair for each of x's {x.rank} axes", "pad")
+    changed = [axis for axis in range(x.rank) if any(pads[axis])]
+    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True))
+    result = _kept(x, shape, changed, "pads")
+    if given["mode"] != "constant":
+        if given["value"]:
+            raise Refusal(f"value goes with mode=constant, not mode={given['mode']}", "value")
+        for axis in changed:
+            call.at_least(x.shape[axis], 1, f"axis {axis} is empty, so mode={given['mode']} has no values")
+    elif x.axis is not None and (given["value"] or count(call, "zero_point", x.zero_point) != 1):
+        message = f"{given['value']:g} is not one stored value all along axis {x.axis}"
+        raise Refusal(message, 0, "requantize to one scale first")
+    return result
+
+
+def _pad(settings: Settings, _: object, x: np.ndarray) -> np.ndarray:
+    fill = {"constant_values": settings["value"]} if settings["mode"] == "constant" else {}
+    return np.pad(x, settings["pad"], settings["mode"], **fill) if x.ndim else x
+
+
+def _fraction(scale: float) -> tuple[int, int]:
+    """A short fraction that is the same f32, so that 0.7 is 7/10 and 0.33333334 is 1/3."""
+    rounded, bound = np.float32(scale), 1
+    while np.float32(float(short := Fraction(float(rounded)).limit_denominator(bound))) != rounded:
+        bound *= 2
+    return short.numerator, short.denominator
+
+
+def _resized_sizes(call: Call) -> Shape:
+    """Also sets `fractions`: the scales, or None if the sizes give them."""
+    axes, x, given = spatial_rank(call), call.operands[0], call.settings
+    if (given["size"] is None) == (given["scale"] is None):
+        raise Refusal("needs size or scale, and not both")
+    given["fractions"] = None
+    if given["size"] is not None:
+        if len(given["size"]) != axes or -1 in given["size"]:
+            raise Refusal(
+                f"size must list {axes} spatial sizes, with no -1, not {show(given['size'])}", "size"
+            )
+        return given["size"]
+    if isinstance(given["scale"], str):
+        raise Refusal("scale must be a number or a list of them, not a name", "scale")
+    for scale in per_axis(call, "scale", axes):
+        if not 2**-20 <= scale <= 2**20:
+            raise Refusal(f"a scale must be from 2^-20 to 2^20, not {scale:g}", "scale")
+    given["fractions"] = tuple(map(_fraction, given["scale"]))
+    return tuple(n * top // bottom for n, (top, bottom) in zip(x.shape[2:], given["fractions"], strict=True))
+
+
+def _resize_rule(call: Call) -> TensorType:
+    x, sizes = call.operands[0], _resized_sizes(call)
+    for axis, (before, after) in enumerate(zip(x.shape[2:], sizes, strict=True)):
+        call.at_least(before, 1, f"spatial axis {axis} is empty")
+        call.at_least(after, 1, f"spatial axis {axis} would be left with no pixels")
+    if call.settings["mode"] == "nearest":
+        return _kept(x, x.shape[:2] + sizes, range(2, x.rank), "resizes")
+    call.settings["rounding"] = None
+    call.settings["stored"] = x.axis in (None, 0, 1)
+    return call.result(x.shape[:2] + sizes)
+
+
+def _resize(settings: Settings, shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
+    for axis in range(2, x.ndim):
+        scale = settings["fractions"] and settings["fractions"][axis - 2]
+        line = resized_line(x.shape[axis], shape[axis], scale, settings["coordinates"], settings["rounding"])
+        pixels, rest = line.held()
+        near = x.take(pixels, axis)
+        if not settings["rounding"]:
+            share = (rest / line.parts).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            near = np.where(share, (1 - share) * near + share * x.take(pixels + (rest > 0), axis), near)
+        x = near
+    return x
+
+
+OPS = (
+    Op(
+        "slice",
+        "From `start` up to `stop` by `step` (default 1, or negative) along `axes` (default 0, 1…). "
+        "A negative index counts from the end, and one past an end stops there.",
+        ("x",),
+        (
+            Attribute("start", "integers"),
+            Attribute("stop", "integers"),
+            Attribute("axes", "integers", None),
+            Attribute("step", "integers", None),
+        ),
+        _slice_rule,
+        _slice,
+        "moves",
+    ),
+    Op(
+        "pad",
+        "`pad` has a `[before, after]` pair for every axis. `value` is a real number, rounded to `x`'s type.",
+        ("x",),
+        (Attribute("pad", "pad"), Attribute("mode", "pad_mode", "constant"), Attribute("value", "number", 0)),
+        _pad_rule,
+        _pad,
+        "moves",
+    ),
+    Op(
+        "resize",
+        "Resamples the spatial axes to the list `size`, or to `floor(scale * size)`. "
+        "`rounding` picks the pixel for `mode=nearest`, which keeps the type of `x`.",
+        ("x",),
+        (
+            Attribute("size", "shape", None),
+            Attribute("scale", "scale", None),
+            Attribute("mode", "resize_mode", "nearest"),
+            Attribute("coordinates", "coordinates", "half_pixel"),
+            Attribute("rounding", "rounding", "round_prefer_floor"),
+        ),
+        _resize_rule,
+        _resize,
+        "head",
+    ),
+)
