@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from opgraph.steps import Concat, Operand, Step, Transpose
+from opgraph.steps import Concat, Operand, Pad, Slice, Step, Transpose
+from runtime.cuda.resampling import resample
 from runtime.cuda.source import Source, run_of
 from runtime.gpu.buffers import View, allocate, merged_axes, row_major
 from runtime.gpu.candidates import Launch, Problem
+from runtime.gpu.layout import sliced
 
 
 def pointwise(problem: Problem) -> list[Launch]:
@@ -62,6 +64,10 @@ def move(problem: Problem) -> list[Launch]:
     head, source, result = problem.step.head, problem.sources[0], problem.result
     if isinstance(head, Transpose):
         return copy(source.permuted(head.order), result)
+    if isinstance(head, Slice):
+        return copy(sliced(source, head, result.shape), result)
+    if isinstance(head, Pad):
+        return resample(problem)
     if isinstance(head, Concat):
         launches, start = [], 0
         for part in problem.sources:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opgraph.plan import Plan
 from opgraph.sizes import Symbolic, named, names_in
-from opgraph.steps import Concat, Product, Softmax, Step
+from opgraph.steps import Concat, Pool, Product, Slice, Softmax, Step
 
 
 def batch_name(plan: Plan) -> str | None:
@@ -45,6 +45,11 @@ def _keeps_rows(plan: Plan, step: Step, name: str) -> bool:
         return False
     if isinstance(head, Softmax | Concat):
         return head.axis != 0
+    if isinstance(head, Slice):
+        rows = plan.tensors[step.sources[0]].shape[0], plan.tensors[step.result].shape[0]
+        return (head.start[0], head.step[0]) == (0, 1) and rows[0] == rows[1]
+    if isinstance(head, Pool) and head.axes:
+        return 0 not in head.axes
     if isinstance(head, Product):
         x, w = step.sources
         stacked = head.form == "matmul" and len(plan.tensors[w].shape) == rank > 2

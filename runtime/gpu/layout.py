@@ -1,9 +1,10 @@
 """Gives every tensor of a plan its view, at fixed sizes.
 
 Images lie channels-last and matrices row-major. Bytes that a product reads or writes have their fastest axis
-padded to 16, and an image that a conv pads with a zero point gets a border that holds it. A reshape or
-transpose is another view of its source, and the parts of a concat are views of its result, where strides can
-say so. A candidate that needs some other layout copies to scratch, and the tuner counts that against it.
+padded to 16, and an image that a conv pads with a zero point gets a border that holds it. A reshape,
+transpose or slice is another view of its source, and the parts of a concat are views of its result, where
+strides can say so. A candidate that needs some other layout copies to scratch, and the tuner counts that
+against it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from functools import partial
 
 from opgraph.plan import Plan
 from opgraph.sizes import concrete
-from opgraph.steps import Concat, Move, Pool, Product, Reshape, Step, Transpose
+from opgraph.steps import Concat, Move, Pad, Pool, Product, Reshape, Resize, Slice, Step, Transpose
 from runtime.gpu.buffers import Order, View, allocate, channels_last, constant, row_major
 from runtime.gpu.candidates import Problem
 
@@ -36,10 +37,30 @@ def lay_out(
     return {port.tensor: layout.view(port.tensor) for port in plan.inputs + plan.outputs}, problems
 
 
+def sliced(source: View, head: Slice, shape: tuple[int, ...]) -> View:
+    """The elements that `head` picks. A negative step gives a negative stride, which only a copy may read."""
+    starts = [start + size * (start < 0) for start, size in zip(head.start, source.shape, strict=True)]
+    shift = sum(start * stride for start, stride in zip(starts, source.strides, strict=True))
+    steps = zip(source.strides, head.step, shape, strict=True)
+    return source.strided(shape, [stride * (step if size > 1 else 1) for stride, step, size in steps], shift)
+
+
+def _slides(head: object) -> bool:
+    """Whether it works on images."""
+    if isinstance(head, Pool):
+        return head.axes is None
+    return isinstance(head, Resize) or (isinstance(head, Product) and head.slide is not None)
+
+
 def _residuals_last(steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step]:
     """Delays a product that only serves as another's residual until just before it, so that they can fuse."""
     residuals = {o.tensor for step in steps if isinstance(step.head, Product) for o in step.operands}
+    roots: dict[str, str] = {}  # the tensor whose memory a move's result may share
+    for step in steps:
+        if isinstance(step.head, Reshape | Transpose | Slice):
+            roots[step.result] = roots.get(step.sources[0], step.sources[0])
     inputs_only = {name for step in steps if step.head is None for name in step.reads}
+    inputs_only |= {name for name, root in roots.items() if root in inputs_only}
     ordered: list[Step] = []
     delayed: dict[str, Step] = {}
     for step in steps:
@@ -84,12 +105,14 @@ class _Layout:
         if isinstance(step.head, Reshape):  # so that, if it must be a copy, it is one
             return row_major(len(shape))
         for other in (step, *self.readers[step.result]):
-            if isinstance(other.head, Pool) or (isinstance(other.head, Product) and other.head.slide):
+            if _slides(other.head):
                 return channels_last(len(shape))
             if isinstance(other.head, Product):
                 return row_major(len(shape))
         if isinstance(step.head, Transpose):
             return tuple(step.head.order.index(axis) for axis in self._order(step.sources[0]))
+        if isinstance(step.head, Slice | Pad | Pool) and len(self.shapes[step.sources[0]]) == len(shape):
+            return self._order(step.sources[0])
         alike = [n for n in step.reads if self.shapes[n] == shape or isinstance(step.head, Concat)]
         made_first = sorted(alike, key=lambda name: name not in self.makers)
         return self._order(made_first[0]) if alike else row_major(len(shape))
@@ -100,9 +123,18 @@ class _Layout:
             return None
         if isinstance(step.head, Transpose):
             return replace(self.view(step.sources[0]).permuted(step.head.order), fill=None)
+        if isinstance(step.head, Slice):
+            return self._slice_in_place(self.view(step.sources[0]), step.head, name)
         return (
             self.view(step.sources[0]).reshaped(self.shapes[name]) if isinstance(step.head, Reshape) else None
         )
+
+    def _slice_in_place(self, source: View, head: Slice, name: str) -> View | None:
+        """As for the parts of a concat, only where readers still find whole, aligned runs."""
+        if not self.shapes[name] or 0 in self.shapes[name] or min(head.step) < 0:
+            return None
+        view, fastest = sliced(source, head, self.shapes[name]), source.order[-1]
+        return view if head.step[fastest] == 1 and view.alignment(fastest) == 16 else None
 
     def _new(self, name: str) -> View:
         dtype, shape, order = self.plan.tensors[name].dtype, self.shapes[name], self._order(name)
@@ -134,7 +166,7 @@ class _Layout:
             part = whole.sliced(axis, start, self.shapes[name][axis])
             start += part.shape[axis]
             maker = self.makers.get(name)
-            computed = maker and (isinstance(maker.head, Concat) or not isinstance(maker.head, Move))
+            computed = maker and (isinstance(maker.head, Concat | Pad) or not isinstance(maker.head, Move))
             free = name not in self.views and name not in self.ports and self._border(name)[1] is None
             fits = self._order(name) == self._order(step.result) and part.alignment(whole.order[-1]) == 16
             if computed and free and fits:

@@ -1,4 +1,4 @@
-// Max and mean pooling on [N, D, H, W, C]. A thread takes RUN channels of one output pixel.
+// Max and mean pooling on [N, spatial..., C]. A thread takes RUN channels of one output pixel.
 //
 // A large window is shared by SPLIT lanes of a warp, which take every SPLIT-th tap:
 //
@@ -6,6 +6,7 @@
 #include "problem.cuh"
 
 using T = X::Element;
+constexpr int AXES = Window::COUNT, LAST = AXES + 1;
 constexpr bool WIDE = SAME<T, i32> || Window::PRODUCT > (1 << 23);
 using Total = Either<IS_INTEGER<T>, Either<WIDE && !IS_MAX, i64, int>, float>;
 
@@ -29,9 +30,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant
     constexpr int RUNS = 32 / SPLIT;
     const Index thread = thread_index<Index>(args), item = thread / 32 * RUNS + thread % RUNS;
     const int part = thread % 32 / RUNS;
-    Index at[5];
+    Index at[AXES + 2];
     Work::split(least<Index>(item, Work::PRODUCT - 1), at);
-    const int count = run_length<RUN, CHANNELS>(at[4] *= RUN);
+    const int count = run_length<RUN, CHANNELS>(at[LAST] *= RUN);
 
     constexpr bool PACKED = IS_MAX && IS_BYTE<T>;
     LargestBytes largest[Pack<T, RUN>::WORDS];
@@ -42,10 +43,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant
     constexpr int UNROLLED = Window::PRODUCT <= 16 * SPLIT ? 16 : 8;
 #pragma unroll UNROLLED
     for (Index step = 0; step < (Window::PRODUCT + SPLIT - 1) / SPLIT; step++) {
-        Index tap[3], from[5] = {at[0], 0, 0, 0, at[4]};
+        Index tap[AXES], from[AXES + 2];
+        from[0] = at[0], from[LAST] = at[LAST];
         Window::split(step * SPLIT + part, tap);
         bool in_padding = step * SPLIT + part < Window::PRODUCT, in_image = in_padding;
-        UNROLL for (int i = 0; i < 3; i++) {
+        UNROLL for (int i = 0; i < AXES; i++) {
             const Index pixel = at[1 + i] * (Index)Stride::at(i) + tap[i] * (Index)Dilation::at(i) - (Index)Before::at(i);
             in_image &= pixel >= 0 && pixel < Image::at(i);
             in_padding &= pixel < Image::at(i) + After::at(i);

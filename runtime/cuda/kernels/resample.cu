@@ -1,0 +1,76 @@
+// Pads and resizes. Axes are in the order of the result's memory, and a thread takes one run of the last.
+// RUN is 1 unless that axis is the same in the source, as the channels of an image are.
+//
+// Index o of a `Moved` axis lies at (Slope * o + Start) / Parts in the source:
+//
+//     pixel             pixel + 1
+//       |------- rest ----->o   |        the `Blended` axes weigh both pixels; the others take the first
+//       |<------- Parts ------->|
+#include "problem.cuh"
+
+constexpr int RANK = Work::COUNT;
+enum { CONSTANT, REFLECT, EDGE, WRAP };
+
+DEVICE Index modulo(Index a, Index period) { return (a % period + period) % period; }
+
+// Brings a position inside an axis whose last one is `last`.
+DEVICE Index folded(Index place, Index last) {
+    if (BEYOND == WRAP) return modulo(place, last + 1);
+    if (BEYOND != REFLECT) return most<Index>(least(place, last), 0);
+    place = modulo(place, most<Index>(2 * last, 1));
+    return place <= last ? place : 2 * last - place;
+}
+
+// The head's values, blended over the axes from LEVEL on. `from` is left as it was.
+template <int LEVEL, class V>
+DEVICE void sample(const Args& args, Index* from, const Index* rests, int count, V (&s)[RUN]) {
+    if constexpr (LEVEL == Blended::COUNT) {
+        const auto run = X::load<RUN>(X::address(args, from), count);
+        UNROLL for (int i = 0; i < RUN; i++) s[i] = run.template get<V>(i);
+    } else {
+        constexpr int AXIS = Blended::at(LEVEL);
+        constexpr Index PARTS = Parts::at(AXIS);
+        const Index rest = rests[AXIS];
+        const float first = rest ? (float)(PARTS - rest) / (float)PARTS : 0.5f;
+        const float second = rest ? (float)rest / (float)PARTS : 0.5f;
+        V next[RUN];
+        sample<LEVEL + 1>(args, from, rests, count, s);
+        from[AXIS] += rest > 0;
+        sample<LEVEL + 1>(args, from, rests, count, next);
+        from[AXIS] -= rest > 0;
+        UNROLL for (int i = 0; i < RUN; i++) s[i] = fmaf(next[i], second, s[i] * first);
+    }
+}
+
+// A template, so that it is compiled only where the two tensors have one dtype.
+template <class Y> DEVICE void copy_or_fill(const Args& args, const Index* at, const Index* from, bool inside, int count) {
+    Pack<X::Element, RUN> run = {};
+    UNROLL for (int i = 0; i < RUN; i++) run.set_bits(i, (u32)FILL_BITS);
+    if (inside) run = X::load<RUN>(X::address(args, from), count);
+    Y::store(Y::address(args, at), run, count);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) resample(const __grid_constant__ Args args) {
+    await_inputs();
+    const Index thread = thread_index<Index>(args);
+    if (thread >= Work::PRODUCT) return;
+    Index at[RANK], from[RANK], rests[RANK];
+    Work::split(thread, at);
+    const int count = run_length<RUN, COLUMNS>(at[RANK - 1] *= RUN);
+    bool inside = true;
+    UNROLL for (int i = 0; i < RANK; i++) {
+        from[i] = at[i], rests[i] = 0;
+        if (!Moved::at(i)) continue;
+        const Index parts = Parts::at(i), last = ((Index)Sizes::at(i) - 1) * parts;
+        const Index place = at[i] * (Index)Slope::at(i) + (Index)Start::at(i), held = folded(place, last);
+        if (BEYOND == CONSTANT) inside &= place >= 0 && place <= last;
+        from[i] = held / parts, rests[i] = held % parts;
+    }
+    if constexpr (COPY) {
+        copy_or_fill<Formula::Y>(args, at, from, inside, count);
+    } else {
+        Formula::Value s[RUN];
+        sample<0>(args, from, rests, count, s);
+        finish<Formula>(args, at, s, count);
+    }
+}
