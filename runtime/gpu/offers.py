@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from opgraph.steps import Move, Pool, Product, Softmax
+from opgraph.steps import Move, Pool, Product, Resize, Softmax
 from runtime.cuda import (
     blocks,
     depthwise,
@@ -16,6 +16,7 @@ from runtime.cuda import (
     pointwise,
     products,
     reductions,
+    resampling,
     wgmma,
 )
 from runtime.cudnn import lowering as cudnn
@@ -36,6 +37,8 @@ def baseline(problem: Problem, target: Target) -> Candidate:
         return Candidate("cuda", "pool", tuple(reductions.pool(problem, target)))
     if isinstance(head, Softmax):
         return Candidate("cuda", "softmax", tuple(reductions.softmax(problem)))
+    if isinstance(head, Resize):
+        return Candidate("cuda", "resample", tuple(resampling.resample(problem)))
     if isinstance(head, Move):
         launches = tuple(pointwise.move(problem))
         return Candidate("cuda", "copy" if launches else "view", launches)
