@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from opgraph.sampling import Beyond, Coordinates, Line, Rounding, resized_line
+from opgraph import sampling
+from opgraph.sampling import Beyond, Coordinates, Rounding
 from opgraph.window import Pads, Slide
 
 # Each instruction's number of arguments. The float ones are single IEEE operations in f32, rounded to
@@ -113,10 +114,10 @@ class Resize:
     coordinates: Coordinates
     rounding: Rounding | None
 
-    def lines(self, sizes: Sequence[int], counts: Sequence[int]) -> tuple[Line, ...]:
+    def lines(self, sizes: Sequence[int], counts: Sequence[int]) -> tuple[sampling.Line, ...]:
         """From the spatial sizes of the source and of the result."""
         each = zip(sizes, counts, self.scale or (None,) * len(sizes), strict=True)
-        return tuple(resized_line(*axis, self.coordinates, self.rounding) for axis in each)
+        return tuple(sampling.resized_line(*axis, self.coordinates, self.rounding) for axis in each)
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def _slice(settings: Settings, shape: tuple[int, ...], x: np.ndarray) -> np.ndar
     runs = (
         slice(first, None, step) for first, step in zip(settings["firsts"], settings["steps"], strict=True)
     )
-    return x[(*runs, ...)][(*map(slice, shape), ...)]
+    return x[tuple(runs)][tuple(map(slice, shape))]
 
 
 def _pad_rule(call: Call) -> TensorType:

@@ -13,7 +13,7 @@ from runtime.cpu.pieces import CACHED, Pieces, Sizes, boxes, channels_last
 
 def cut(head: Slice, x: np.ndarray, shape: Sizes) -> np.ndarray:
     runs = (slice(start, None, step) for start, step in zip(head.start, head.step, strict=True))
-    return x[(*runs, ...)][(*map(slice, shape), ...)].copy(order="K")
+    return np.array(x[tuple(runs)][tuple(map(slice, shape))], order="K")
 
 
 def pad(head: Pad, x: np.ndarray, shape: Sizes) -> np.ndarray:
@@ -21,7 +21,7 @@ def pad(head: Pad, x: np.ndarray, shape: Sizes) -> np.ndarray:
         return np.pad(x, head.pad, head.mode)
     result = np.full_like(x, head.fill, shape=shape)
     inside = (slice(before, before + size) for (before, _), size in zip(head.pad, x.shape, strict=True))
-    result[(*inside, ...)] = x
+    result[tuple(inside)] = x
     return result
 
 

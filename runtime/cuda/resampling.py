@@ -17,7 +17,7 @@ from runtime.gpu.candidates import Launch, Problem
 def resample(problem: Problem) -> list[Launch]:
     head, x, shape = problem.step.head, problem.sources[0], problem.result.shape
     if isinstance(head, Pad):
-        lines = [Line(*sizes, -pair[0]) for *sizes, pair in zip(x.shape, shape, head.pad, strict=True)]
+        lines = [Line(x.shape[axis], shape[axis], -before) for axis, (before, _) in enumerate(head.pad)]
         beyond, blended = head.mode, []
         fill_bits = saturate(np.array([head.fill], np.float64), x.dtype).view(f"u{x.itemsize}").item()
     else:
