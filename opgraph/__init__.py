@@ -12,18 +12,21 @@ if TYPE_CHECKING:
     from opgraph.ir import Graph
     from opgraph.plan import Plan
     from opgraph.planfile import load
+    from opgraph.quantizer.api import Quantized, quantize
     from opgraph.syntax import parse, read
 
-__all__ = ["Error", "Graph", "Plan", "compile", "load", "parse", "read"]
+__all__ = ["Error", "Graph", "Plan", "Quantized", "compile", "load", "parse", "quantize", "read"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that a command pays only for what it needs.
 _HOMES = {
     "Graph": "ir",
     "Plan": "plan",
+    "Quantized": "quantizer.api",
     "compile": "compiler",
     "load": "planfile",
     "parse": "syntax",
+    "quantize": "quantizer.api",
     "read": "syntax",
 }
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from opgraph.ir import Graph, Node
 from opgraph.ops import OPS
-from opgraph.plan import Plan, Port
+from opgraph.plan import Plan
 from opgraph.reference import real_result, wrapped_result
 from opgraph.steps import Step
 from opgraph.types import FLOATS, INTEGERS, Arrays, grid, saturate, to_real, to_stored
@@ -63,11 +63,6 @@ class OutputReport:
     @property
     def ok(self) -> bool:
         return not (self.exact and self.differing)
-
-
-def exposed(plan: Plan) -> Plan:
-    """`plan` with every step's result as an output of the same name."""
-    return replace(plan, outputs=tuple(Port(step.result, step.result) for step in plan.steps))
 
 
 def judge_steps(

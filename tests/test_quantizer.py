@@ -13,8 +13,8 @@ from opgraph.quantizer import quantize
 from opgraph.quantizer.calibration import channel_peaks
 from opgraph.quantizer.equalization import channel_sets, equalize
 from opgraph.quantizer.moments import Moments
-from opgraph.quantizer.placement import place
 from opgraph.quantizer.ranges import Histogram
+from opgraph.quantizer.recipe import Recipe
 from opgraph.reference import real_result
 from opgraph.sizes import concrete
 from opgraph.steps import Product
@@ -219,7 +219,7 @@ def test_a_range_gives_up_a_rare_tail_for_finer_steps():
     histogram = Histogram()
     for part in np.split(values, 4):
         histogram.add(part)
-    grid = histogram.best_grid(symmetric=True)
+    grid = histogram.grid(True, Recipe())
 
     def error(scale):
         return np.mean((np.rint(values / scale).clip(-128, 127) * scale - values) ** 2)
@@ -244,7 +244,7 @@ def uneven_channels():
 
 def test_equalization_levels_the_channels_and_keeps_the_outputs():
     graph = uneven_channels()
-    inputs, sets = samples(graph, 4), channel_sets(graph, place(graph))
+    inputs, sets = samples(graph, 4), channel_sets(graph)
     names = list(sets[0].stored)
     level = equalize(graph, sets, channel_peaks(graph, names, [inputs], "cpu"))
     peaks = np.max(list(channel_peaks(level, names, [inputs], "cpu").values()), 0)
@@ -261,7 +261,7 @@ def test_one_loud_channel_does_not_drown_the_others():
 @pytest.mark.parametrize("between", ["clip(min=0, max=6)", "add(1)", "sigmoid", "mul(x)", "add(x)"])
 def test_channels_are_not_rescaled_across_an_op_that_would_notice(between):
     graph = bound(IMAGE.replace("8, 8", "32, 32") + f"output y = conv(x, w, pad=1) |> {between} |> conv(v)")
-    assert channel_sets(graph, place(graph)) == []
+    assert channel_sets(graph) == []
 
 
 def test_bias_correction_keeps_each_channels_mean():
@@ -295,8 +295,7 @@ def test_rounding_with_the_covariance_beats_rounding_to_nearest_on_smooth_images
     assert error(moments.rounded(steps)) < 0.5 * error(np.rint(steps))
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_float_graphs_keep_their_outputs(seed):
+def random_graph(seed):
     random = np.random.default_rng(seed)
     lines, values = ["input x: f32[N, 4, 24, 24]"], ["x"]
     for i in range(8):
@@ -317,10 +316,15 @@ def test_random_float_graphs_keep_their_outputs(seed):
         exported = i == 7 or random.random() < 0.2
         lines.append(f"{'output ' * exported}v{i} = {forms[random.integers(len(forms) if i else 3)]}")
         values.append(f"v{i}")
-    graph = bound("\n".join(lines))
+    return bound("\n".join(lines))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_float_graphs_keep_their_outputs(seed):
+    graph = random_graph(seed)
     plan = opgraph.compile(quantized(graph, samples(graph, 8)))
     assert set(product_dtypes(plan)) == {("i8", "i8")}
     inputs = samples(graph, 2, seed=2)
     got = runtime.Engine(plan, "cpu")(inputs)
     for output, expected in meaning(graph, inputs).items():
-        assert relative_error(got[output], expected) < 0.06, "\n".join([output, *lines])
+        assert relative_error(got[output], expected) < 0.06, f"{output} of\n{syntax.to_text(graph)}"

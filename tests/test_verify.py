@@ -9,7 +9,8 @@ import pytest
 import opgraph
 import runtime
 from opgraph.cli.feed import open_feed
-from opgraph.verify import compare_outputs, exposed, judge_steps
+from opgraph.probes import exposed
+from opgraph.verify import compare_outputs, judge_steps
 from opgraph.weights import random_weights
 
 INT8 = """input x: i8[N, 8, 6, 6](scale=0.02, zero_point=-20)

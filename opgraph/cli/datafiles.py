@@ -14,6 +14,9 @@ from opgraph import photos
 from opgraph.arrayfiles import array_names, read_arrays
 from opgraph.errors import Error, Place
 
+# The dtypes that the safetensors library can hand to NumPy.
+_SLICED = ("F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
+
 
 @dataclass(frozen=True)
 class Data:
@@ -42,10 +45,19 @@ def of_photos(path: Path, frame: photos.Frame) -> Data:
 
 
 def of_npy(path: Path) -> Data:
+    def rows(size: int) -> Iterator[np.ndarray]:
+        # Pages that were read count as memory in use until their mapping ends, so each batch has its own.
+        return (np.array(_mapped(path)[first : first + size]) for first in range(0, shape[0], size))
+
+    shape = _mapped(path).shape
+    return Data(shape, lambda: _mapped(path), rows)
+
+
+def _mapped(path: Path) -> np.ndarray:
     try:
         with open(path, "rb") as file:
             np.lib.format.read_magic(file)
-        return of_array(np.load(path, mmap_mode="r", allow_pickle=False))
+        return np.load(path, mmap_mode="r", allow_pickle=False)
     except OSError as error:
         raise Error(f"cannot read: {error.strerror or error}", Place(str(path))) from None
     except Exception as error:  # NumPy's header parser has no narrower class
@@ -53,11 +65,27 @@ def of_npy(path: Path) -> Data:
 
 
 def of_archive(path: Path) -> dict[str, Data]:
-    """The arrays of an .npz or .safetensors file. Those of an .npz are streamed."""
+    """The arrays of an .npz or .safetensors file."""
     names = array_names(path)
-    if not zipfile.is_zipfile(path):
-        return {name: of_array(array) for name, array in read_arrays(path).items()}
-    return {name: _of_member(path, name) for name in names}
+    of_name = _of_member if zipfile.is_zipfile(path) else _of_tensor
+    return {name: of_name(path, name) for name in names}
+
+
+def _of_tensor(path: Path, name: str) -> Data:
+    from safetensors import safe_open
+
+    def whole() -> np.ndarray:
+        return read_arrays(path, [name])[name]
+
+    def part(first: int, size: int) -> np.ndarray:
+        with safe_open(path, "numpy") as file:
+            return file.get_slice(name)[first : min(first + size, shape[0])]
+
+    with safe_open(path, "numpy") as file:
+        shape, dtype = tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype()
+    if not (shape and all(shape)) or dtype not in _SLICED:
+        return of_array(whole())
+    return Data(shape, whole, lambda size: (part(first, size) for first in range(0, shape[0], size)))
 
 
 def _of_member(path: Path, name: str) -> Data:

@@ -4,36 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from opgraph.cli.loading import check_target, is_plan, load_plan, read_graph, weights_file
 from opgraph.cli.options import PATH, device_option, graph_argument, json_option, weight_options
 from opgraph.cli.shadowing import require_our_runtime
-from opgraph.cli.terminal import counted, progress, say, say_json
+from opgraph.cli.terminal import counted, progress, say, say_json, say_table
 
 if TYPE_CHECKING:
     from opgraph import Graph
+    from opgraph.quantizer.noise import Layer
     from opgraph.types import Arrays
 
-BATCH = 4  # calibration holds every step's result for a whole batch
 
-
-@click.command(short_help="Make an int8 graph from a float one.")
+@click.command(short_help="Make an int8 or f8 graph from a float one.")
 @graph_argument
 @click.option(
     "--data",
     metavar="[NAME=]PATH",
     multiple=True,
     required=True,
-    help="Typical inputs: a folder of photos, an .npz with an array for each input, or a .npy file.",
+    help="Typical inputs: a folder of photos or arrays, an .npz with an array for each input, or a .npy.",
 )
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Calibrate on the first N samples only.")
 @click.option(
     "-o", "--output", type=PATH, required=True, help="The .og or .json to write. Its weights go beside it."
+)
+@click.option("--dtype", type=click.Choice(["i8", "f8"]), help="The 8-bit type. Default: i8.")
+@click.option(
+    "--ranges",
+    type=click.Choice(["error", "minmax", "percentile"]),
+    help="How each activation's range is chosen. The default, error, gives the least squared error.",
+)
+@click.option(
+    "--percentile",
+    type=click.FloatRange(50, 100),
+    metavar="P",
+    help="With --ranges percentile, the share of nonzero values to cover. Default: 99.999.",
+)
+@click.option("--symmetric", is_flag=True, help="Use no zero points.")
+@click.option("--balance/--no-balance", default=True, help="Level the channels between convs. Default: on.")
+@click.option(
+    "--bias-correction/--no-bias-correction",
+    default=True,
+    help="Take the weights' mean rounding error off the biases. Default: on.",
+)
+@click.option(
+    "--f16",
+    metavar="LAYER",
+    multiple=True,
+    help="Keep a conv or matmul in f16. May be a pattern such as 'layer4.*', and may be repeated.",
 )
 @weight_options
 @device_option
@@ -47,13 +71,18 @@ def quantize(
     dims: dict[str, int],
     device: str,
     as_json: bool,
+    **choices: Any,
 ) -> None:
-    """Makes an int8 graph from a float one, calibrated on your data."""
+    """Makes an 8-bit graph from a float one, calibrated on your data, and reports each layer's noise."""
     import opgraph
-    from opgraph import quantizer
-    from opgraph.cli.feed import open_feed
+    from opgraph.quantizer import quantize_with_report
+    from opgraph.quantizer.recipe import Recipe
+    from opgraph.quantizer.samples import from_files
     from opgraph.weights import bind
 
+    if choices["percentile"] is not None and choices["ranges"] != "percentile":
+        raise click.UsageError("--percentile needs --ranges percentile")
+    recipe = Recipe(**{option: value for option, value in choices.items() if value is not None})
     require_our_runtime()
     graph = load_plan(source, weights, dims)[0].graph if is_plan(source) else read_graph(source, dims)
     beside = output.with_suffix(".safetensors") if output.name else output
@@ -61,54 +90,54 @@ def quantize(
     check_target(output, (".og", ".json"), read)
     check_target(beside, (".safetensors",), read)
     graph = bind(graph, weights)
-    feed = open_feed(opgraph.compile(graph), data, limit=limit, option="--data")
-    size = BATCH if feed.any_batch_size else feed.batch_size
+    samples = from_files(opgraph.compile(graph), data, limit)
+    check_target(beside, (".safetensors",), samples.files)
 
     def batches(purpose: str) -> Generator[Arrays, None, None]:
         done = 0
         with progress(purpose) as report:
-            report(done, feed.count)
-            for inputs, count in feed.batches(size, fill=not feed.any_batch_size):
+            report(done, samples.count)
+            for inputs, count in samples.batches():
                 yield inputs
                 done += count
-                report(done, feed.count)
+                report(done, samples.count)
 
     with ExitStack() as passes:  # takes the bar down if a pass ends early
-        quantized = quantizer.quantize(graph, lambda why: passes.enter_context(closing(batches(why))), device)
-    _write(replace(quantized, weights=beside.name), output, beside)
-    in_int8, in_float = _products(quantized)
+        quantized, layers = quantize_with_report(
+            graph, lambda why: passes.enter_context(closing(batches(why))), device, recipe
+        )
+    opgraph.Quantized(quantized, tuple(layers), samples.count).save(output)
+    products = _products(quantized)
     if as_json:
-        files = {"graph": str(output), "weights": str(beside)}
-        say_json(files | {"samples": feed.count, "int8": in_int8, "float": in_float})
+        say_json(
+            {"graph": str(output), "weights": str(beside), "samples": samples.count}
+            | products
+            | {"layers": [asdict(layer) for layer in layers]}
+        )
         return
-    total = len(in_int8) + len(in_float)
-    say(f"{len(in_int8)} of {total} convs and matmuls in int8, calibrated on {counted(feed.count, 'sample')}")
-    if in_float:
-        say(f"left as they were: {', '.join(in_float)}")
+    kind, total = "int8" if recipe.dtype == "i8" else "f8", sum(map(len, products.values()))
+    calibrated = f"calibrated on {counted(samples.count, 'sample')}"
+    say(f"{len(products[kind])} of {total} convs and matmuls in {kind}, {calibrated}")
+    if products["float"]:
+        say(f"in float: {', '.join(products['float'])}")
     say(f"wrote {output} and {beside} ({beside.stat().st_size / 1e6:.1f} MB)")
+    say()
+    say_table([("layer", "op", "stores", "SNR, dB", "in graph"), *map(_row, layers)], right=(3, 4))
 
 
-def _write(graph: Graph, output: Path, beside: Path) -> None:
-    from opgraph import syntax
-    from opgraph.files import replacing
-    from opgraph.weights import write_arrays
-
-    in_text = {param.name for param in graph.params if param.value is not None}
-    text = syntax.json_text(graph) if output.suffix.lower() == ".json" else syntax.to_text(graph)
-    # Scales in the text belong to these weights, so neither file is replaced until both are written.
-    with replacing(output) as file:
-        file.write(text.encode())
-        file.flush()
-        write_arrays(beside, {name: a for name, a in graph.arrays().items() if name not in in_text})
+def _row(layer: Layer) -> tuple[str, ...]:
+    op = f"{layer.op} {layer.operands}" if layer.operands else layer.op
+    return layer.name, op, layer.result, f"{layer.snr:.1f}", f"{layer.snr_in_graph:.1f}"
 
 
-def _products(graph: Graph) -> tuple[list[str], list[str]]:
-    """The results of the steps whose product is in int8, and of those whose product is not."""
+def _products(graph: Graph) -> dict[str, list[str]]:
+    """The results of the steps that have a conv or matmul, by the kind of number that it multiplies."""
     from opgraph.lowering.fusion import fuse
 
-    found: tuple[list[str], list[str]] = [], []
+    found: dict[str, list[str]] = {"int8": [], "f8": [], "float": []}
     for group in fuse(graph):
         if group.head and group.head.op.startswith(("conv", "linear", "matmul")):
-            wide = any(graph.types[name].dtype not in ("i8", "u8") for name in group.head.reads)
-            found[wide].append(group.nodes[-1].name)
+            dtypes = {graph.types[name].dtype for name in group.head.reads}
+            kind = "int8" if dtypes <= {"i8", "u8"} else "f8" if dtypes == {"f8"} else "float"
+            found[kind].append(group.nodes[-1].name)
     return found

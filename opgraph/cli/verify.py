@@ -36,7 +36,8 @@ def verify(
     On a GPU it also compares the outputs with the CPU's. Inputs that are not given are random.
     """
     from opgraph.cli.feed import open_feed
-    from opgraph.verify import compare_outputs, exposed, judge_steps
+    from opgraph.probes import exposed
+    from opgraph.verify import compare_outputs, judge_steps
 
     feed = open_feed(load_plan(source, weights, dims, "without a file", seed)[0], given, seed)
     if feed.labels and feed.count > feed.batch_size:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from opgraph.check import check
 from opgraph.errors import Error
-from opgraph.ir import Graph, Output
-from opgraph.lowering import lower
-from opgraph.passes import optimize
+from opgraph.ir import Graph
+from opgraph.probes import Observer
 from opgraph.quantizer.moments import Moments, has_filters
 from opgraph.quantizer.placement import Placement
 from opgraph.quantizer.ranges import Grid, Histogram
-from opgraph.types import FLOATS, Arrays, to_real
+from opgraph.quantizer.recipe import Recipe
+from opgraph.types import Arrays
+
+LARGEST_F16 = 65504
 
 
 def channel_peaks(graph: Graph, names: list[str], batches: Iterable[Arrays], device: str) -> Arrays:
@@ -29,41 +29,43 @@ def channel_peaks(graph: Graph, names: list[str], batches: Iterable[Arrays], dev
 
 
 def measure(
-    graph: Graph, placement: Placement, batches: Iterable[Arrays], device: str
+    graph: Graph, placement: Placement, batches: Iterable[Arrays], device: str, recipe: Recipe
 ) -> tuple[list[Grid], dict[str, Moments]]:
     """A grid for each family, and the moments of the input of each product that has constant filters."""
-    histograms = [Histogram() for _ in placement.families]
+    arrays = graph.arrays()
+    histograms = {family: Histogram() for family in placement.families if family.dtype != "f16"}
     filtered = [n for n in placement.products if (n.name, 1) in placement.weights and has_filters(graph, n)]
     moments = {node.name: Moments(graph, node) for node in filtered}
-    names = [name for family in placement.families for name in family.sinks]
-    for values in _observe(graph, names + [node.reads[0] for node in filtered], batches, device):
-        for family, histogram in zip(placement.families, histograms, strict=True):
+    halved = [name for family in placement.families if family.dtype == "f16" for name in family.sources]
+    halved += [name for node in placement.kept for name in node.reads]
+    _require_f16_room({name: arrays[name] for name in halved if name in arrays})
+    halved = [name for name in halved if name not in arrays]
+
+    names = [name for family in histograms for name in family.sinks]
+    for values in _observe(graph, names + [node.reads[0] for node in filtered] + halved, batches, device):
+        for family, histogram in histograms.items():
             for name in family.sinks:
                 histogram.add(values[name])
         for node in filtered:
             moments[node.name].add(values[node.reads[0]])
-    pairs = zip(placement.families, histograms, strict=True)
-    return [histogram.best_grid(family.symmetric) for family, histogram in pairs], moments
+        _require_f16_room({name: values[name] for name in halved})
+    grids = {family: histogram.grid(family.symmetric, recipe) for family, histogram in histograms.items()}
+    return [grids.get(family, Grid(dtype="f16")) for family in placement.families], moments
+
+
+def _require_f16_room(values: Arrays) -> None:
+    for name, x in values.items():
+        if (peak := np.abs(x.astype(np.float32, copy=False)).max(initial=0)) > LARGEST_F16:
+            raise Error(f"cannot keep {name} in f16: it reaches {peak:g}, and f16 ends at {LARGEST_F16}")
 
 
 def _observe(graph: Graph, names: list[str], batches: Iterable[Arrays], device: str) -> Iterator[Arrays]:
     """For each batch, the real values of `names`, in f32."""
-    from runtime import Engine
-
-    arrays = graph.arrays()
-    outputs = tuple(Output(name, name) for name in dict.fromkeys(names))
-    engine, count = None, 0
+    observer, count = Observer(graph, names, device), 0
     for count, batch in enumerate(batches, 1):
-        values = {}
-        if outputs and engine is None:
-            plan = lower(optimize(check(replace(graph, outputs=outputs))))
-            dims = plan.read_dims({name: array.shape for name, array in batch.items()})
-            engine = Engine(replace(plan, dims=dims), device, tune=False)
-        for name, stored in (engine(batch) if engine else {}).items():
-            type = graph.types[name]
-            real = stored if type.dtype in FLOATS else to_real(stored, type, arrays)
-            values[name] = real.astype(np.float32, copy=False)
-            if not np.isfinite(values[name]).all():
+        values = observer(batch)
+        for name, x in values.items():
+            if not np.isfinite(x).all():
                 raise Error(f"cannot calibrate: {name} holds NaN or infinity on batch {count} of the data")
         yield values
     if not count:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opgraph.ir import Graph, Node
-from opgraph.quantizer.placement import MEANS, Placement, components
+from opgraph.quantizer.placement import MEANS, components, place
 from opgraph.sizes import evaluate, product
 from opgraph.types import FLOATS, Arrays, saturate
 
@@ -30,7 +30,8 @@ class ChannelSet:
     stored: tuple[str, ...]
 
 
-def channel_sets(graph: Graph, placement: Placement) -> list[ChannelSet]:
+def channel_sets(graph: Graph) -> list[ChannelSet]:
+    """The sets to balance. They depend on no option, so that they can be found again from `graph` alone."""
     arrays, readers = graph.arrays(), graph.readers()
     grids = {name for t in graph.types.values() for name in (t.scale, t.zero_point) if isinstance(name, str)}
 
@@ -53,7 +54,7 @@ def channel_sets(graph: Graph, placement: Placement) -> list[ChannelSet]:
         else:
             pinned.update((node.name, *node.reads))
 
-    sinks = {name for family in placement.families for name in family.sinks}
+    sinks = {name for family in place(graph).families for name in family.sinks}
     sets = []
     for members in components(list(graph.types), links):
         stored = tuple(name for name in members if name in sinks)

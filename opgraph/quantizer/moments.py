@@ -1,4 +1,4 @@
-"""Rounds a product's filters to int8 with an eye on the patches of input that they meet."""
+"""Rounds a product's filters to 8 bits with an eye on the patches of input that they meet."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ import numpy as np
 
 from opgraph.ir import Graph, Node
 from opgraph.ops.sliding import taps
+from opgraph.types import saturate
 
 # The covariance grows as the square of a filter's length, and long filters average their errors out anyway.
 MAX_TERMS = 1200
 MAX_COVARIANCE = 1 << 22  # elements, over all groups
 PATCHES_PER_SAMPLE = 256
+
+
+def nearest(steps: np.ndarray, dtype: str) -> np.ndarray:
+    """`steps` rounded to `dtype`, in float64. Weights leave out -128, so that their grid is symmetric."""
+    return np.rint(steps).clip(-127, 127) if dtype == "i8" else saturate(steps, dtype).astype(np.float64)
 
 
 def has_filters(graph: Graph, node: Node) -> bool:
@@ -47,14 +53,14 @@ class Moments:
             self._scatter += grouped.mT @ grouped
             self._patches += len(centred)
 
-    def rounded(self, steps: np.ndarray) -> np.ndarray:
-        """Whole numbers from -127 to 127 near `steps`, the weights in units of their scales.
+    def rounded(self, steps: np.ndarray, dtype: str = "i8") -> np.ndarray:
+        """Values of `dtype` near `steps`, the weights in units of their scales.
 
         Taps are rounded one at a time, and each one's error is made up for by the taps that are left, as far
         as their inputs move with its input.
         """
         if self._scatter is None or not self._patches or not steps.size:
-            return np.rint(steps)
+            return nearest(steps, dtype)
         filters = self._filters(steps).mT.copy()  # [groups, terms, filters]
         terms = filters.shape[1]
         variances = np.diagonal(self._scatter, axis1=1, axis2=2)
@@ -67,7 +73,7 @@ class Moments:
         errors = np.zeros_like(filters)
         for index, tap in enumerate(order):
             wish = filters[:, tap] - (factor[:, index, None, :index] @ errors[:, :index])[:, 0]
-            filters[:, tap] = np.rint(wish).clip(-127, 127)
+            filters[:, tap] = nearest(wish, dtype)
             errors[:, index] = (wish - filters[:, tap]) / factor[:, index, index, None]
         return filters[0] if self._transposed else filters.mT.reshape(steps.shape)
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
+from opgraph.errors import Diagnostic, Error, did_you_mean
 from opgraph.ir import Graph, Node, Output
-from opgraph.lowering.fusion import fuse
+from opgraph.lowering.fusion import Group, fuse
+from opgraph.quantizer.recipe import DEFAULT, Recipe
 from opgraph.sizes import evaluate, product
 from opgraph.types import FLOATS
 
 PRODUCTS = ("conv", "conv_transpose", "linear", "matmul")
 MEANS = ("avg_pool", "global_avg_pool")
-_KEEPERS = ("max_pool", "flatten", "reshape", "transpose", "concat")
+_KEEPERS = ("relu", "max_pool", "flatten", "reshape", "transpose", "concat")
 
 
 @dataclass(frozen=True)
@@ -25,24 +28,34 @@ class Family:
     sources: tuple[str, ...]
     sinks: tuple[str, ...]
     symmetric: bool
+    dtype: str
 
 
 @dataclass(frozen=True)
 class Placement:
     """`weights` gives, for a product's name and operand index, the axis of that constant's scales.
 
-    `inside` holds the nodes whose step runs one of `products`, or leads to one.
+    `products` will be in 8 bits and `kept` in f16. `inside` holds the nodes whose step runs one of either,
+    or leads to one.
     """
 
     products: tuple[Node, ...]
+    kept: tuple[Node, ...]
     weights: dict[tuple[str, int], int | None]
     families: tuple[Family, ...]
     inside: frozenset[str]
 
 
-def place(graph: Graph) -> Placement:
+def place(graph: Graph, recipe: Recipe = DEFAULT) -> Placement:
     params, readers = graph.arrays(), graph.readers()
-    products = {node.name: node for node in graph.nodes if _can_be_int8(graph, node)}
+    groups = fuse(graph)
+    kept = _named(graph, groups, recipe.f16)
+    takes = _can_be_int8 if recipe.dtype == "i8" else _can_be_f8
+    products = {
+        node.name: node
+        for node in graph.nodes
+        if _is_float_product(graph, node) and node.name not in kept and takes(graph, node)
+    }
     weights = {
         (node.name, index): _channel_axis(graph, node, index)
         for node in products.values()
@@ -52,18 +65,20 @@ def place(graph: Graph) -> Placement:
 
     inside: set[str] = set()
     heads: dict[str, Node | None] = {}  # by the step's result
-    for group in reversed(fuse(graph)):
+    for group in reversed(groups):
         result = group.nodes[-1].name
         heads[result] = group.head
         leads = any(isinstance(reader, Node) and reader.name in inside for reader in readers[result])
-        if leads or (group.head and group.head.name in products):
+        if leads or (group.head and (group.head.name in products or group.head.name in kept)):
             inside.update(node.name for node in group.nodes)
 
     keepers: dict[str, Node] = {}
     made = {node.name for node in graph.nodes}
     for node in graph.nodes:
-        lone_relu = node.op == "relu" and all(n in heads or n in keepers or n not in made for n in node.reads)
-        if (node.op in _KEEPERS or lone_relu) and all(_is_float(graph, name) for name in node.reads):
+        fused = node.op == "relu" and all(
+            n in made and n not in heads and n not in keepers for n in node.reads
+        )
+        if keeps_grid(graph, node) and not fused and all(_is_float(graph, name) for name in node.reads):
             keepers[node.name] = node
 
     def uses(name: str) -> list[Node | Output]:
@@ -75,38 +90,86 @@ def place(graph: Graph) -> Placement:
         sources = [name for name in members if name not in keepers]
         users = [(name, user) for name in members for user in uses(name) if isinstance(user, Node)]
         operands = [(name, user) for name, user in users if user.name in products and name not in params]
+        makers = [heads.get(name) for name in sources]
         summed = all(
             head and (head.name in products or (head.op in MEANS and head.reads[0] in rounded))
-            for head in map(heads.get, sources)
+            for head in makers
         )
         # Logits and divisors need more than 8 bits, and so does whatever no product follows.
         delicate = any(u.op == "softmax" or (u.op == "div" and u.operands[1] == name) for name, u in users)
-        if operands or (summed and not delicate and any(user.name in inside for _, user in users)):
-            sinks = tuple(name for name in members if uses(name) and name not in params)
-            # A zero point on a product's second operand would cost a pass over the first.
-            symmetric = any(user.reads[1] == name for name, user in operands)
-            families.append(Family(tuple(members), tuple(sources), sinks, symmetric))
+        between = not delicate and any(user.name in inside for _, user in users)
+        for_kept = any(user.name in kept and name not in params for name, user in users)
+        if operands or (summed and between and not for_kept):
+            dtype = recipe.dtype
             rounded.update(members)
-    return Placement(tuple(products.values()), weights, tuple(families), frozenset(inside))
+        elif not delicate and (for_kept or (between and all(h and h.name in kept for h in makers))):
+            dtype = "f16"
+        else:
+            continue
+        sinks = tuple(name for name in members if uses(name) and name not in params)
+        # A zero point on a product's second operand would cost a pass over the first.
+        symmetric = recipe.symmetric or any(user.reads[1] == name for name, user in operands)
+        families.append(Family(tuple(members), tuple(sources), sinks, symmetric, dtype))
+    return Placement(
+        tuple(products.values()), tuple(kept.values()), weights, tuple(families), frozenset(inside)
+    )
+
+
+def keeps_grid(graph: Graph, node: Node) -> bool:
+    """Whether each element of the result is zero or one of the operands', so that one grid fits all."""
+    return node.op in _KEEPERS
+
+
+def _named(graph: Graph, groups: list[Group], patterns: tuple[str, ...]) -> dict[str, Node]:
+    """The float products that `patterns` name, by their weights or by any value of their step."""
+    params = graph.arrays()
+    layers = [
+        (name, group.head)
+        for group in groups
+        if group.head and _is_float_product(graph, group.head)
+        for name in (*(node.name for node in group.nodes), *(n for n in group.head.reads if n in params))
+    ]
+    found: dict[str, Node] = {}
+    faults = []
+    for pattern in patterns:
+        heads = [head for name, head in layers if name == pattern]
+        heads = heads or [head for name, head in layers if fnmatchcase(name, pattern)]
+        if not heads:
+            hint = did_you_mean(pattern, dict(layers)) or "name a layer's result or weights, or use a * in it"
+            faults.append(Diagnostic(f"cannot keep {pattern} in f16: it names no conv or matmul", hint=hint))
+        found |= {head.name: head for head in heads}
+    if faults:
+        raise Error(faults)
+    return found
 
 
 def _is_float(graph: Graph, name: str) -> bool:
     return graph.types[name].dtype in FLOATS
 
 
+def _is_float_product(graph: Graph, node: Node) -> bool:
+    return node.op in PRODUCTS and any(_is_float(graph, name) for name in node.reads)
+
+
+def _is_stored_as(graph: Graph, node: Node, index: int, dtypes: tuple[str, ...]) -> bool:
+    """Whether a product's operand is one of `dtypes` already, with no scale on an axis that is summed."""
+    type = graph.types[node.reads[index]]
+    return type.dtype in dtypes and type.axis in (None, _channel_axis(graph, node, 1) if index else None)
+
+
+def _can_be_f8(graph: Graph, node: Node) -> bool:
+    return all(
+        _is_float(graph, n) or _is_stored_as(graph, node, i, ("f8",)) for i, n in enumerate(node.reads)
+    )
+
+
 def _can_be_int8(graph: Graph, node: Node) -> bool:
-    """Whether `node` is a product with a float operand, whose sum fits 32 bits once both have 8."""
-    if node.op not in PRODUCTS or not any(_is_float(graph, name) for name in node.reads):
-        return False
+    """Whether a product's sum fits 32 bits once both operands have 8."""
     reach = 1
     for index, name in enumerate(node.reads):
-        type = graph.types[name]
         if _is_float(graph, name):
             reach *= 128 if index and name != node.reads[0] else 255
-        elif type.dtype in ("i8", "u8") and type.axis in (
-            None,
-            _channel_axis(graph, node, 1) if index else None,
-        ):
+        elif _is_stored_as(graph, node, index, ("i8", "u8")):
             reach *= 255
         else:
             return False

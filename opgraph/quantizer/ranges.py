@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opgraph.quantizer.recipe import Recipe
+from opgraph.types import LIMITS
+
 # Small enough for any real signal, and large enough that products and quotients of scales stay in f32.
 MIN_SCALE = 1e-18
 # How much worse saturating a value counts than rounding one by as much. Data yet unseen reaches further than
@@ -16,8 +19,11 @@ SATURATION_COST = 4.0
 
 @dataclass(frozen=True)
 class Grid:
-    scale: float
-    zero_point: int
+    """How values are stored. f16 has no use for the scale or the zero point."""
+
+    scale: float = 1.0
+    zero_point: int = 0
+    dtype: str = "i8"
 
 
 class Histogram:
@@ -33,10 +39,33 @@ class Histogram:
         self.low = min(self.low, float(flat.min(initial=0)))
         self.high = max(self.high, float(flat.max(initial=0)))
 
-    def best_grid(self, symmetric: bool) -> Grid:
-        """The i8 grid on which the counted values have the least squared error."""
+    def grid(self, symmetric: bool, recipe: Recipe) -> Grid:
+        """The grid for the counted values. Zero is always on it."""
         if self.low == self.high:
-            return Grid(1.0, 0)
+            return Grid(dtype=recipe.dtype)
+        if recipe.dtype == "i8" and recipe.ranges == "error":
+            return self._least_error(symmetric)
+        limit = max(-self.low, self.high)
+        if recipe.ranges == "percentile":
+            limit = min(limit, self._percentile(recipe.percentile))
+        if recipe.dtype == "i8":
+            return _covering(max(self.low, -limit), min(self.high, limit), symmetric)
+        step = max(limit / LIMITS["f8"][1], MIN_SCALE)
+        if recipe.ranges == "error":
+            # f8 rounds by a share of the value, so saturating buys no precision and room to spare costs none.
+            return Grid(2.0 ** math.ceil(math.log2(2 * step)), dtype="f8")
+        return Grid(_rounded_up(step), dtype="f8")
+
+    def _percentile(self, percent: float) -> float:
+        """A magnitude that `percent` of the values do not pass. Zeros, as a relu leaves, do not count."""
+        magnitudes = self.counts[: 1 << 15] + self.counts[1 << 15 :]
+        magnitudes[0] = 0
+        below = magnitudes.cumsum()
+        last = int(np.searchsorted(below, round(int(below[-1]) * percent / 100)))
+        return float(np.uint32(last << 16 | 0xFFFF).view(np.float32))
+
+    def _least_error(self, symmetric: bool) -> Grid:
+        """The i8 grid on which the counted values have the least squared error."""
         bins = np.flatnonzero(self.counts)
         centres = ((bins.astype(np.uint32) << 16) | 0x8000).view(np.float32).astype(np.float64)
         values, counts = centres.clip(self.low, self.high), self.counts[bins]
@@ -53,8 +82,12 @@ class Histogram:
 
 
 def _covering(low: float, high: float, symmetric: bool) -> Grid:
-    """A grid that spans `low` to `high`, with zero between them. Its scale has 4 digits, to read well."""
-    step = max(max(-low, high) / 127 if symmetric else (high - low) / 255, MIN_SCALE)
-    exponent = math.floor(math.log10(step)) - 3
-    scale = float(f"{math.ceil(step / 10.0**exponent)}e{exponent}")
+    """An i8 grid that spans `low` to `high`, with zero between them."""
+    scale = _rounded_up(max(max(-low, high) / 127 if symmetric else (high - low) / 255, MIN_SCALE))
     return Grid(scale, 0 if symmetric else round(-low / scale) - 128)
+
+
+def _rounded_up(step: float) -> float:
+    """To 4 digits, so that it reads well."""
+    exponent = math.floor(math.log10(step)) - 3
+    return float(f"{math.ceil(step / 10.0**exponent)}e{exponent}")

@@ -1,0 +1,78 @@
+"""Ways to see inside a run: plans that give out, or take in, the values between their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.ir import Graph, Output, fresh_name
+from opgraph.lowering import lower
+from opgraph.passes import optimize
+from opgraph.plan import Plan, Port
+from opgraph.types import FLOATS, Arrays, to_real
+
+if TYPE_CHECKING:
+    from runtime import Engine
+
+
+def exposed(plan: Plan) -> Plan:
+    """`plan` with every step's result as an output of the same name."""
+    return replace(plan, outputs=tuple(Port(step.result, step.result) for step in plan.steps))
+
+
+def isolated(plan: Plan, cut: Container[str]) -> tuple[Plan, dict[str, str]]:
+    """`exposed(plan)`, but steps read the results in `cut` from new inputs. Also gives those, by result."""
+    tensors, read = dict(plan.tensors), {name for step in plan.steps for name in step.reads}
+    given: dict[str, str] = {}
+    for name in (step.result for step in plan.steps if step.result in cut and step.result in read):
+        given[name] = fresh_name(f"{name}.given", tensors)
+        tensors[given[name]] = tensors[name]
+    steps = tuple(
+        replace(
+            step,
+            sources=tuple(given.get(name, name) for name in step.sources),
+            operands=tuple(replace(o, tensor=given.get(o.tensor, o.tensor)) for o in step.operands),
+        )
+        for step in plan.steps
+    )
+    inputs = (*plan.inputs, *(Port(name, name) for name in given.values()))
+    return replace(exposed(plan), inputs=inputs, tensors=tensors, steps=steps, cache={}), given
+
+
+class Runner:
+    """Runs a plan on untuned kernels, which are built for the sizes of the first call."""
+
+    def __init__(self, plan: Plan, device: str) -> None:
+        self._plan, self._device = plan, device
+        self._engine: Engine | None = None
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        if self._engine is None:
+            from runtime import Engine
+
+            dims = self._plan.read_dims({name: array.shape for name, array in inputs.items()})
+            self._engine = Engine(replace(self._plan, dims=dims), self._device, tune=False)
+        return self._engine(inputs)
+
+
+class Observer:
+    """Runs a bound graph for the real numbers, in f32, that the values `names` hold."""
+
+    def __init__(self, graph: Graph, names: Iterable[str], device: str) -> None:
+        outputs = tuple(Output(name, name) for name in dict.fromkeys(names))
+        self._types, self._arrays = graph.types, graph.arrays()
+        self._run = (
+            Runner(lower(optimize(check(replace(graph, outputs=outputs)))), device) if outputs else None
+        )
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        values = {}
+        for name, stored in (self._run(inputs) if self._run else {}).items():
+            type = self._types[name]
+            real = stored if type.dtype in FLOATS else to_real(stored, type, self._arrays)
+            values[name] = real.astype(np.float32, copy=False)
+        return values

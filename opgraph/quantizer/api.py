@@ -1,0 +1,111 @@
+"""`opgraph.quantize`, and its result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from opgraph import syntax
+from opgraph.compiler import compile, with_dims
+from opgraph.errors import Error, Place
+from opgraph.files import replacing
+from opgraph.ir import Graph
+from opgraph.quantizer import quantize_with_report
+from opgraph.quantizer.noise import Layer
+from opgraph.quantizer.recipe import DEFAULT, Recipe
+from opgraph.quantizer.samples import from_python
+from opgraph.weights import Weights, bind, write_arrays
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A quantized `graph`, which holds its weights, and the noise in its `layers`, worst first."""
+
+    graph: Graph = field(repr=False)
+    layers: tuple[Layer, ...] = field(repr=False)
+    samples: int
+    _sources: tuple[Path, ...] = field(default=(), repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an `.og` or `.json` file, and a `.safetensors` beside it, but over no file that was read."""
+        target = Path(path)
+        if target.suffix.lower() not in (".og", ".json"):
+            raise Error("a graph is saved to an .og or .json file", Place(os.fspath(path)))
+        beside = target.with_suffix(".safetensors")
+        for file in filter(os.path.exists, (target, beside)):
+            if any(os.path.exists(source) and file.samefile(source) for source in self._sources):
+                raise Error(
+                    "was read to quantize, and would be lost", Place(str(file)), "choose another name"
+                )
+        graph = replace(self.graph, weights=beside.name)
+        in_text = {param.name for param in graph.params if param.value is not None}
+        text = syntax.json_text(graph) if target.suffix.lower() == ".json" else syntax.to_text(graph)
+        # Scales in the text belong to these weights, so neither file is replaced until both are written.
+        with replacing(target) as draft:
+            draft.write(text.encode())
+            draft.flush()
+            write_arrays(beside, {name: a for name, a in graph.arrays().items() if name not in in_text})
+
+
+def quantize(
+    source: str | os.PathLike[str] | dict[str, Any] | Graph,
+    data: str | os.PathLike[str] | Iterable[Any],
+    weights: Weights = None,
+    dims: Mapping[str, int] | None = None,
+    *,
+    limit: int | None = None,
+    device: str = "auto",
+    dtype: str = DEFAULT.dtype,
+    ranges: str = DEFAULT.ranges,
+    percentile: float | None = None,
+    symmetric: bool = DEFAULT.symmetric,
+    balance: bool = DEFAULT.balance,
+    bias_correction: bool = DEFAULT.bias_correction,
+    f16: str | Iterable[str] = (),
+) -> Quantized:
+    """Makes an 8-bit graph from a float one. `source`, `weights` and `dims` are as for `compile`.
+
+    `data` is a folder, a file of arrays, one batch, or an iterable of batches, which is read only once. A
+    batch is a dict of arrays by input name, or an array for a graph's one input. `limit` stops it at that
+    many samples. The other options are those of `opgraph quantize`.
+    """
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1):
+        raise Error(f"limit must be a whole number, 1 or more, not {limit!r}")
+    if percentile is not None and ranges != "percentile":
+        raise Error('percentile needs ranges="percentile"')
+    names = tuple(f16) if isinstance(f16, Iterable) and not isinstance(f16, str) else (f16,)
+    share = DEFAULT.percentile if percentile is None else percentile
+    recipe = Recipe(dtype, ranges, share, symmetric, balance, bias_correction, names)
+
+    graph = _read(source, weights, dims)
+    default_file = graph.weights and (graph.folder or Path()) / graph.weights
+    files = [
+        Path(f).absolute() for f in (source, weights, data, default_file) if isinstance(f, str | os.PathLike)
+    ]
+    with from_python(compile(graph), data, limit) as samples:
+        quantized, layers = quantize_with_report(
+            graph, lambda _: (inputs for inputs, _ in samples.batches()), device, recipe
+        )
+    return Quantized(
+        replace(quantized, weights=None),
+        tuple(layers),
+        samples.count,
+        (*files, *(f.absolute() for f in samples.files)),
+    )
+
+
+def _read(source: object, weights: Weights, dims: Mapping[str, int] | None) -> Graph:
+    """The bound graph, as it was written: a compiled one has casts that would stand in the way."""
+    if isinstance(source, dict):
+        source = syntax.from_json(source)
+    elif isinstance(source, str | os.PathLike):
+        if Path(source).suffix.lower() == ".ogp":
+            return compile(source, weights, dims).graph
+        source = syntax.read(source)
+    if not isinstance(source, Graph):
+        raise Error(f"quantize takes a path, a dict or a Graph, not {type(source).__name__}")
+    return bind(with_dims(source, dims), weights)

@@ -1,0 +1,147 @@
+"""Calibration data from files or from Python, which can be read several times in flat memory."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from opgraph import photos
+from opgraph.arrayfiles import write_arrays
+from opgraph.cli.feed import Feed, open_feed
+from opgraph.errors import Error, Place
+from opgraph.plan import Plan
+from opgraph.types import Arrays
+
+BATCH = 4  # calibration holds every step's result for a whole batch
+_ARRAY_FILES = (".npy", ".npz", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """`feeds()` gives `count` samples in all, from the start, each time that it is called."""
+
+    count: int
+    feeds: Callable[[], Iterable[Feed]]
+    files: Sequence[Path] = ()  # those that were found in a folder of arrays
+
+    def batches(self) -> Iterator[tuple[Arrays, int]]:
+        """Inputs, and how many samples they hold. A graph of a fixed batch size gets full batches."""
+        for feed in self.feeds():
+            yield from feed.batches(
+                BATCH if feed.any_batch_size else feed.batch_size, not feed.any_batch_size
+            )
+
+
+def from_files(plan: Plan, given: Sequence[str], limit: int | None, option: str = "--data") -> Samples:
+    """`given` holds `[NAME=]PATH`s, or one folder with a file of arrays for each batch."""
+    files = _batch_files(Path(given[0]).expanduser()) if len(given) == 1 else []
+    if not files:
+        feed = open_feed(plan, given, limit=limit, option=option)
+        return Samples(feed.count, lambda: [feed])
+    count = sum(feed.count for feed in _feeds(plan, files, limit, option))
+    return Samples(count, lambda: _feeds(plan, files, limit, option), files)
+
+
+@contextmanager
+def from_python(plan: Plan, data: Any, limit: int | None) -> Iterator[Samples]:
+    """`data` is a path, one batch, or an iterable of batches, which is read once and kept on disk."""
+    if isinstance(data, str | os.PathLike):
+        try:
+            samples = from_files(plan, [os.fspath(data)], limit, "data")
+        except click.UsageError:
+            names = ", ".join(port.name for port in plan.inputs)
+            hint = "an .npz with an array for each would do"
+            raise Error(f"holds one input, but the graph has {names}", Place(os.fspath(data)), hint) from None
+        yield samples
+        return
+    if not isinstance(data, Iterable):
+        raise Error(f"data must be a path, arrays or an iterable of batches, not {type(data).__name__}")
+    with tempfile.TemporaryDirectory(prefix="opgraph-") as folder:
+
+        def file(number: int) -> Path:
+            return Path(folder, f"{number}.npz")
+
+        count = number = 0
+        for number, batch in enumerate([data] if _is_batch(data) else data, 1):
+            with _blaming(Place(f"batch {number} of the data")):
+                write_arrays(file(number), _inputs(plan, batch))
+                count += _checked_feed(plan, file(number), limit and limit - count, "data").count
+            if count == limit:
+                break
+        yield Samples(count, lambda: _feeds(plan, map(file, range(1, number + 1)), limit, "data"))
+
+
+def _batch_files(folder: Path) -> list[Path]:
+    """The files of arrays in `folder`, if it is one, and holds no photos."""
+    if not os.path.isdir(folder):
+        return []
+    files = sorted(f for f in folder.glob("[!.]*") if f.suffix.lower() in _ARRAY_FILES and not f.is_dir())
+    has_photos = files and any(file.suffix.lower() in photos.SUFFIXES for file in folder.rglob("*"))
+    return [] if has_photos else files
+
+
+def _feeds(plan: Plan, files: Iterable[Path], limit: int | None, option: str) -> Iterator[Feed]:
+    count = 0
+    for file in files:
+        with _blaming(Place(str(file))):
+            feed = _checked_feed(plan, file, limit and limit - count, option)
+        yield feed
+        if (count := count + feed.count) == limit:
+            return
+
+
+def _checked_feed(plan: Plan, file: Path, limit: int | None, option: str) -> Feed:
+    """Tries a first batch, so that a wrong shape or dtype shows before any long work."""
+    feed = open_feed(plan, [str(file.absolute())], limit=limit, option=option)
+    if first := next(Samples(feed.count, lambda: [feed]).batches(), None):
+        feed.plan_for(first[0])
+    return feed
+
+
+@contextmanager
+def _blaming(place: Place) -> Iterator[None]:
+    """Gives `place` to the faults that have none."""
+    try:
+        yield
+    except Error as error:
+        raise Error(replace(fault, place=fault.place or place) for fault in error.diagnostics) from None
+
+
+def _is_batch(data: Any) -> bool:
+    return isinstance(data, Mapping) or hasattr(data, "dtype")
+
+
+def _inputs(plan: Plan, batch: Any) -> dict[str, np.ndarray]:
+    names = [port.name for port in plan.inputs]
+    if not isinstance(batch, Mapping):
+        if not _is_batch(batch) or len(names) != 1:
+            wanted = "an array, or a dict of them by name" if len(names) == 1 else "a dict of arrays by name"
+            hint = f"the inputs are {', '.join(names) or 'none'}; leave labels out"
+            raise Error(f"must be {wanted}, not {type(batch).__name__}", hint=hint)
+        batch = {names[0]: batch}
+    if lacking := [name for name in names if name not in batch]:
+        raise Error(f"lacks {', '.join(lacking)}", hint=f"it has {', '.join(map(str, batch)) or 'nothing'}")
+    return {name: _on_host(name, batch[name]) for name in names}
+
+
+def _on_host(name: str, value: Any) -> np.ndarray:
+    try:
+        if hasattr(value, "detach"):  # PyTorch's, which gives NumPy no bf16
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() else value
+        elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy's
+            value = value.get()
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"input {name} cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "iuf" and not array.dtype.name.startswith(("bfloat16", "float8_e4m3fn")):
+        raise Error(f"input {name} must hold numbers, not {array.dtype.name}")
+    return array
