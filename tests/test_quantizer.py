@@ -103,6 +103,18 @@ GRAPHS = {
     "raw bytes": "input x: u8[N, 3, 8, 8]; param w: f32[4, 3, 3, 3]; output y = conv(x, w, pad=1)",
     "partly int8": ROWS + """param q: i8[16, 16](scale=0.005)
         output y = linear(x, q) |> requantize(scale=0.06) |> linear(w)""",
+    "U-Net": IMAGE + """param u: f32[2, 8, 1, 1]; skip = conv(x, w, pad=1) |> relu
+        up = skip |> max_pool(window=2) |> conv(v) |> relu |> resize(scale=2, mode=linear)
+        output y = concat(up, skip) |> pad(pad=[[0, 0], [0, 0], [1, 1], [1, 1]], mode=reflect) |> conv(u)""",
+    "feature pyramid": IMAGE + """fine = conv(x, v) |> silu; coarse = conv(fine, w, stride=2, pad=1) |> silu
+        output y = resize(coarse, scale=2) |> add(fine) |> conv(w)""",
+    "split channels": IMAGE + """param u: f32[2, 2, 1, 1]; h = conv(x, w) |> relu
+        right = slice(h, start=[2], stop=[4], axes=[1]) |> conv(u)
+        output y = concat(slice(h, start=[0], stop=[2], axes=[1]), right) |> resize(scale=2) |> conv(v)""",
+    "padded with a number": IMAGE + """padded = pad(conv(x, v), pad=[[0, 0], [0, 0], [0, 1], [0, 1]], value=9)
+        output y = conv(padded, w)""",
+    "mean": IMAGE + """param u: f32[3, 4]
+        output y = conv(x, w) |> relu |> mean(axes=[2, 3], keep=false) |> linear(u)""",
     "weights as inputs": "input x: f32[N, 16]; input w: f32[8, 16]; output y = linear(x, w)",
 }  # fmt: skip
 
@@ -135,6 +147,16 @@ def test_a_model_has_one_step_a_conv_and_no_float_between_steps(model):
         "f32"
     ]
     assert [step.result for step in plan.steps if step.head is None] == [plan.steps[0].result]
+
+
+@pytest.mark.parametrize(
+    "name", ["U-Net", "feature pyramid", "split channels", "padded with a number", "mean"]
+)
+def test_values_stay_int8_through_resizes_pads_slices_and_means(name):
+    graph = bound(GRAPHS[name])
+    plan = opgraph.compile(quantized(graph))
+    assert [plan.tensors[step.result].dtype for step in plan.steps[:-1]] == ["i8"] * (len(plan.steps) - 1)
+    assert len(plan.steps) == len(opgraph.compile(graph).steps) + 1  # the input's rounding
 
 
 def test_the_text_has_one_statement_a_step_with_its_grid_in_it():
@@ -258,10 +280,38 @@ def test_one_loud_channel_does_not_drown_the_others():
     assert relative_error(meaning(quantized(graph), inputs)["y"], meaning(graph, inputs)["y"]) < 0.03
 
 
-@pytest.mark.parametrize("between", ["clip(min=0, max=6)", "add(1)", "sigmoid", "mul(x)", "add(x)"])
+@pytest.mark.parametrize(
+    "between",
+    [
+        "clip(min=0, max=6)",
+        "add(1)",
+        "sigmoid",
+        "mul(x)",
+        "add(x)",
+        "slice(start=[3], stop=[-9], axes=[1], step=[-1])",
+        "pad(pad=[[0, 0], [0, 0], [1, 1], [1, 1]], value=1)",
+    ],
+)
 def test_channels_are_not_rescaled_across_an_op_that_would_notice(between):
     graph = bound(IMAGE.replace("8, 8", "32, 32") + f"output y = conv(x, w, pad=1) |> {between} |> conv(v)")
     assert channel_sets(graph) == []
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "resize(scale=2, mode=linear)",
+        "resize(scale=2)",
+        "slice(start=[1, -1], stop=[30, 0], axes=[2, 3], step=[1, -1])",
+        "pad(pad=[[0, 0], [0, 0], [1, 1], [1, 1]])",
+    ],
+)
+def test_channels_are_rescaled_across_an_op_that_would_not(between):
+    graph = bound(IMAGE.replace("8, 8", "32, 32") + f"output y = conv(x, w, pad=1) |> {between} |> conv(v)")
+    inputs, (found,) = samples(graph, 2), channel_sets(graph)
+    level = equalize(graph, [found], channel_peaks(graph, list(found.stored), [inputs], "cpu"))
+    assert (level.arrays()["w"] != graph.arrays()["w"]).any()
+    assert relative_error(meaning(level, inputs)["y"], meaning(graph, inputs)["y"]) < 1e-6
 
 
 def test_bias_correction_keeps_each_channels_mean():

@@ -49,7 +49,7 @@ def channel_sets(graph: Graph) -> list[ChannelSet]:
             continue
         if node.op == "bias" and graph.settings[node.name]["axis"] == 1 and owns_constant(node):
             links.append((node.name, node.reads[0]))
-        elif node.op in _HOMOGENEOUS and node.reads == node.operands and alike and ranked:
+        elif _is_homogeneous(graph, node) and node.reads == node.operands and alike and ranked:
             links += [(node.name, name) for name in node.reads]
         else:
             pinned.update((node.name, *node.reads))
@@ -62,6 +62,14 @@ def channel_sets(graph: Graph) -> list[ChannelSet]:
         if stored and pinned.isdisjoint(members) and min(pixels) >= MIN_PIXELS:
             sets.append(ChannelSet(tuple(members), stored))
     return sets
+
+
+def _is_homogeneous(graph: Graph, node: Node) -> bool:
+    """Whether scaling a channel of the operands scales that one of the result, given as many in each."""
+    settings = graph.settings[node.name]
+    if node.op == "slice":
+        return settings["steps"][1:2] == (1,)
+    return settings["value"] == 0 if node.op == "pad" else node.op in _HOMOGENEOUS
 
 
 def equalize(graph: Graph, sets: list[ChannelSet], peaks: Arrays) -> Graph:

@@ -13,8 +13,8 @@ from opgraph.sizes import evaluate, product
 from opgraph.types import FLOATS
 
 PRODUCTS = ("conv", "conv_transpose", "linear", "matmul")
-MEANS = ("avg_pool", "global_avg_pool")
-_KEEPERS = ("relu", "max_pool", "flatten", "reshape", "transpose", "concat")
+MEANS = ("avg_pool", "global_avg_pool", "mean", "resize")
+_KEEPERS = ("relu", "max_pool", "flatten", "reshape", "transpose", "concat", "slice", "pad")
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ def place(graph: Graph, recipe: Recipe = DEFAULT) -> Placement:
 
 
 def keeps_grid(graph: Graph, node: Node) -> bool:
-    """Whether each element of the result is zero or one of the operands', so that one grid fits all."""
-    return node.op in _KEEPERS
+    """Whether each element of the result is a constant or one of the operands', so that one grid fits all."""
+    return node.op in _KEEPERS or (node.op == "resize" and graph.settings[node.name]["mode"] == "nearest")
 
 
 def _named(graph: Graph, groups: list[Group], patterns: tuple[str, ...]) -> dict[str, Node]:
