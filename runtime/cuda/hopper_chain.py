@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 from runtime.cuda import wgmma
 from runtime.cuda.source import Source
 from runtime.cuda.staging import is_arranged
-from runtime.gpu.buffers import View, channels_last, constant, round_up
+from runtime.gpu.buffers import channels_last, constant, round_up
 from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Target, Unfit, attempt
 
 REGISTERS = {2: 255, 3: 168, 4: 128}
@@ -26,7 +25,9 @@ class _Chain:
 
 
 def offers(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | Refusal]:
-    if not all(wgmma.is_byte_product(problem, target) and _is_pixelwise(problem) for problem in problems):
+    if not all(wgmma.is_pixelwise(problem, target) for problem in problems):
+        return
+    if not all(is_arranged(problem.sources[0], channels_last(4)) for problem in problems):
         return
     first, second, *rest = problems
     chain = (
@@ -45,30 +46,13 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | 
                 break
 
 
-def _is_pixelwise(problem: Problem) -> bool:
-    """A 1×1 conv in 2-D with no padding, whose x can be read as it lies."""
-    try:
-        wgmma.require_plain(problem)
-    except Unfit:
-        return False
-    x, w = problem.sources
-    if problem.product.form != "conv" or w.shape[2:] != (1, 1) or any(map(any, problem.pads())):
-        return False
-    fixed = [view for view in _in_2d(problem).operands if math.prod(view.unbroadcast().shape[:-1]) == 1]
-    return x.dtype == "i8" and is_arranged(x, channels_last(4)) and all(view.is_constant for view in fixed)
-
-
 def _in_2d(problem: Problem) -> Problem:
     return problem.reshape_outputs(wgmma.in_2d)
 
 
-def _varying(problem: Problem) -> list[View]:
-    return [view for view in _in_2d(problem).operands if math.prod(view.unbroadcast().shape[:-1]) > 1]
-
-
 def _is_side(side: Problem, middle: Problem) -> bool:
-    is_residual = _varying(middle) == [wgmma.in_2d(side.result)] and side.result not in middle.sources
-    return is_residual and side.uses == 1 and not _varying(side)
+    is_residual = wgmma.varying(middle) == [wgmma.in_2d(side.result)] and side.result not in middle.sources
+    return is_residual and side.uses == 1 and not wgmma.varying(side)
 
 
 def _fits(chain: _Chain) -> bool:
@@ -81,7 +65,7 @@ def _fits(chain: _Chain) -> bool:
     if next is None:
         return True
     follows = next.sources[0] == middle.result and next.result.shape[2:] == middle.result.shape[2:]
-    return follows and not _varying(next) and next.result.shape[1] <= 256
+    return follows and not wgmma.varying(next) and next.result.shape[1] <= 256
 
 
 def _registers(chain: _Chain, ahead: int) -> int:

@@ -216,10 +216,7 @@ def _tensor_map(conv: _Conv, tiling: _Tiling) -> TensorMap:
 def _launches(conv: _Conv, tiling: _Tiling, target: Target) -> list[Launch]:
     filters, width, depth, consumers = conv.w.shape[0], tiling.width, conv.depth, tiling.teams * tiling.groups
     size = round_up(filters, width) * conv.taps * conv.slices * depth
-    outputs, result = conv.outputs, conv.outputs.result
-    # Writing the padding too fills whole sectors, which memory then need not read first.
-    if result.has_room(padding := ((0, 0),) * (result.rank - 1) + ((0, -filters % 16),)):
-        outputs = replace(outputs, result=result.grown(padding))
+    outputs = wgmma.with_padding_stored(conv.outputs)
     outputs = outputs if tiling.mode == "halo" else wgmma.with_merged_rows([outputs])[0]
     (rows, blocks, _), (boxes, box_rows) = _counts(conv, tiling, target), _boxes(conv, tiling)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +30,37 @@ def require_plain(problem: Problem) -> None:
         raise Unfit("it cannot take x's zero point off the sum")
     if not x.size or x.size // x.shape[1 if head.slide else -1] >= 2**29:
         raise Unfit("x is empty, or has too many rows")
+
+
+def is_pixelwise(problem: Problem, target: Target) -> bool:
+    """An int8 1×1 conv in 2-D with no padding, whose per-channel operands are constant."""
+    if not is_byte_product(problem, target):
+        return False
+    try:
+        require_plain(problem)
+    except Unfit:
+        return False
+    x, w = problem.sources
+    if problem.product.form != "conv" or w.shape[2:] != (1, 1) or any(map(any, problem.pads())):
+        return False
+    return x.dtype == "i8" and has_constant_table(problem)
+
+
+def varying(conv: Problem) -> list[View]:
+    """The operands, as [N, H, W, C], that change from pixel to pixel."""
+    return [view for view in map(in_2d, conv.operands) if math.prod(view.unbroadcast().shape[:-1]) > 1]
+
+
+def has_constant_table(conv: Problem) -> bool:
+    """Whether the other operands may be read before the kernel's inputs are ready."""
+    return all(view.is_constant or view in varying(conv) for view in map(in_2d, conv.operands))
+
+
+def with_padding_stored(outputs: Problem) -> Problem:
+    """Writing a result's padded channels too fills whole sectors, which memory then need not read first."""
+    result = outputs.result
+    padding = ((0, 0),) * (result.rank - 1) + ((0, -result.shape[-1] % 16),)
+    return replace(outputs, result=result.grown(padding)) if result.has_room(padding) else outputs
 
 
 def in_2d(view: View) -> View:

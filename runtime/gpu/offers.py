@@ -12,6 +12,7 @@ from runtime.cuda import (
     depthwise,
     hopper_chain,
     hopper_conv,
+    hopper_separable,
     hopper_stem,
     pointwise,
     products,
@@ -66,6 +67,8 @@ def _one(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
 
 def _several(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | Refusal]:
     yield from hopper_chain.offers(problems, target)
+    if all(map(_feeds_only, problems, problems[1:])):
+        yield from hopper_separable.offers(problems, target)
     maker, conv, *rest = problems if problems[0].step.head is None else (None, *problems)
     is_thin = conv and isinstance(conv.step.head, Product) and blocks.is_thin_conv(conv)
     if not (conv and is_thin) or (maker and not _feeds_only(maker, conv)):

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from runtime.cache import Cache, key_of
@@ -147,12 +148,14 @@ class Tuner:
             ]
             for contest, _ in entrants
         ]
-        compile_missing(
-            [*launches, *(launch for each in references for launch in each)], self.cache, self.target
+        launches += [launch for each in references for launch in each]
+        with ThreadPoolExecutor(1) as background:
+            compiled = background.submit(compile_missing, launches, self.cache, self.target)
+            outcomes = self._build_plans(specs)
+            compiled.result()
+        log.debug(
+            "compiled our kernels for %d tasks, and plans for %d cuDNN graphs", len(entrants), len(specs)
         )
-        log.debug("compiled our kernels for %d tasks", len(entrants))
-        outcomes = self._build_plans(specs)
-        log.debug("built plans for %d cuDNN graphs", len(specs))
         with driver.new_stream() as stream:
             for (contest, candidates), reference in zip(entrants, references, strict=True):
                 only = len(candidates) == 1 and repr(list(candidates[0].launches)) == repr(reference)

@@ -42,6 +42,19 @@ def bottleneck(n, h, w, c, wide, narrow, stride=1):
     )
 
 
+def separable(n, c, h, w, wide, k, stride=1, pad="1"):
+    """With no `wide`, the depthwise conv comes first. The result has a residual where it can."""
+    first = f"unit(x, {c}, {wide}) |> relu |> requantize(scale=0.02, zero_point=-100)"
+    residual = " |> add(x)" * (c == k and stride == 1)
+    return f"""{image(n, c, h, w)}
+    param s: f32[{wide or c}]
+    param w: i8[{wide or c}, 1, 3, 3](scale=s, axis=0)
+    {f"a = {first}" if wide else ""}
+    b = conv({"a" if wide else "x"}, w, stride={stride}, pad={pad}, groups={wide or c}) |> rounded
+    c = unit(b, {wide or c}, {k}){residual}
+    output y = requantize(c, scale=0.03, zero_point=3)"""
+
+
 def stem(n, c, h, w, k, taps):
     return f"""input x: u8[{n}, {c}, {h}, {w}](layout=nhwc)
     a = sub(x, 120.5) |> div(58) |> requantize(scale=0.019, zero_point=-14)
@@ -60,6 +73,13 @@ CASES = {
     "taps, zero padding": ("hopper_conv taps", conv(3, 96, 11, 12, 72, ", taps=3", zero_point=0)),
     "chain": ("hopper_chain", bottleneck(12, 55, 57, 64, 256, 64)),
     "chain, ragged": ("hopper_chain", bottleneck(3, 13, 11, 144, 192, 48, stride=2)),
+    "separable": ("hopper_separable", separable(3, 32, 28, 28, 192, 32)),
+    "separable, ragged": ("hopper_separable", separable(3, 24, 13, 31, 139, 24)),
+    "separable, strided": ("hopper_separable", separable(2, 16, 30, 56, 96, 70, stride=2)),
+    "separable, uneven": ("hopper_separable", separable(5, 40, 14, 18, 48, 9, stride=2, pad="same")),
+    "separable, of two": ("hopper_separable", separable(2, 32, 20, 30, None, 16)),
+    "separable, of two, ragged": ("hopper_separable", separable(1, 75, 9, 11, None, 40, stride=2)),
+    "separable, unpadded": ("hopper_separable", separable(2, 64, 9, 17, 384, 48, pad="0")),
     "stem": ("hopper_stem", stem(3, 3, 224, 224, 64, 7)),
     "stem, ragged": ("hopper_stem", stem(2, 1, 36, 43, 21, 3)),
     "blocks": ("blocks + hopper_conv", stem(2, 3, 40, 64, 32, 3)),
@@ -82,11 +102,12 @@ def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
         """Leaves the `rank`-th candidate of this kernel where there is one, and else the plain kernel."""
 
         def chosen(problems, target, backends):
-            found = offers(problems, target, backends)
+            # With few multiprocessors to fill, each block goes round its loops many times.
+            found = offers(problems, replace(target, multiprocessors=2) if rank % 2 else target, backends)
             mine = [offer for offer in found if offer.name.startswith(kernel) and hasattr(offer, "launches")]
             return (
-                [replace(mine[rank], fallback=False)]
-                if rank < len(mine)
+                [replace(mine[rank % len(mine)], fallback=False)]
+                if mine
                 else found[-1:] * (len(problems) == 1)
             )
 

@@ -59,6 +59,30 @@ DEVICE void copy_taps(void* to, const void* map, int c, int x, int y, int n, int
         "h"((u16)tap_x), "h"((u16)tap_y) : "memory");
 }
 
+// 16 bytes, by this thread. They have landed after `await_pieces`.
+DEVICE void copy_piece(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void await_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four matrices of 8 × 8 two-byte elements. Lanes 8m to 8m + 7 name the rows of matrix m, and lane 4g + t gets
+// elements 2t and 2t + 1 of its row g, or of its column g if TURNED.
+template <bool TURNED> DEVICE void load_matrices(u32* to, const void* row) {
+    if constexpr (TURNED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// The reverse of a TURNED load, for two matrices.
+DEVICE void store_turned(void* row, u32 first, u32 second) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};"
+                 ::"r"(shared_address(row)), "r"(first), "r"(second) : "memory");
+}
+
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 

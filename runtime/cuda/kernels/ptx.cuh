@@ -40,18 +40,17 @@ DEVICE u32 pack_bf16(float low, float high) {
     return r;
 }
 
-// Rounds and saturates four floats into a word. The assembler makes two F2IP of these six instructions.
-template <bool SIGNED> DEVICE u32 pack_bytes(float a, float b, float c, float d) {
-    const int i = __float2int_rn(a), j = __float2int_rn(b), k = __float2int_rn(c), l = __float2int_rn(d);
-    u32 high, r;
-    if constexpr (SIGNED) {
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(l), "r"(k));
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(j), "r"(i), "r"(high));
-    } else {
-        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(l), "r"(k));
-        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(j), "r"(i), "r"(high));
-    }
+// Rounds and saturates two floats, and shifts them into `word` from below. The assembler makes this one F2IP.
+template <bool SIGNED> DEVICE u32 push_bytes(float low, float high, u32 word) {
+    const int i = __float2int_rn(low), j = __float2int_rn(high);
+    u32 r;
+    if constexpr (SIGNED) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(j), "r"(i), "r"(word));
+    else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(j), "r"(i), "r"(word));
     return r;
+}
+
+template <bool SIGNED> DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+    return push_bytes<SIGNED>(a, b, push_bytes<SIGNED>(c, d, 0));
 }
 
 // c + the dot product of four bytes of a, signed or not, with four signed bytes of b.
@@ -78,4 +77,10 @@ DEVICE void mma(bf16, float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// The same over 16 bytes.
+DEVICE void mma(i8, int (&d)[4], const u32 (&a)[2], u32 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
 }
