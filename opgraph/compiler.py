@@ -9,7 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from opgraph import planfile, syntax
+from opgraph import onnx, planfile, syntax
 from opgraph.check import check
 from opgraph.errors import Error, did_you_mean
 from opgraph.ir import Graph
@@ -25,10 +25,11 @@ def compile(
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
 ) -> Plan:
-    """Compiles a graph file, a JSON document or a Graph. Needs no GPU.
+    """Compiles a graph file, an ONNX file, a JSON document or a Graph. Needs no GPU.
 
     `weights` is a `.safetensors` or `.npz` file or a dict of arrays; by default, the file that the graph
     names. `dims` replaces the defaults of named sizes, which are the sizes that an engine builds ahead.
+    An ONNX file holds its own weights, and there `weights` binds inputs to constants.
     """
     if isinstance(source, Graph):
         graph = source
@@ -40,6 +41,8 @@ def compile(
         return _reopen(source, weights, dims)
     elif isinstance(source, str) and "\n" in source:
         raise Error("compile takes a path, not a graph's text", hint="pass opgraph.parse(text)")
+    elif onnx.is_onnx(source):
+        graph, weights, dims = onnx.read(source, weights, dims), None, None
     else:
         graph = syntax.read(source)
     return lower(optimize(bind(with_dims(graph, dims), weights)))
@@ -49,19 +52,19 @@ def with_dims(graph: Graph, dims: Mapping[str, int] | None) -> Graph:
     """`graph`, checked, with other defaults for its named sizes."""
     if not dims and graph.types:
         return graph
-    return check(replace(graph, dims=_merged(graph.dims, dims or {})))
+    return check(replace(graph, dims=merged_dims(graph.dims, dims or {})))
 
 
 def _reopen(path: str | os.PathLike[str], weights: object, dims: Mapping[str, int] | None) -> Plan:
     if weights is not None:
         raise Error(f"{path} holds its own weights", hint="compile the graph again to use other weights")
     plan = planfile.load(path)
-    merged = _merged(plan.dims, dims or {})
+    merged = merged_dims(plan.dims, dims or {})
     plan.read_dims({port.name: concrete(plan.port_shape(port), merged) for port in plan.inputs})
     return replace(plan, dims=merged, graph=with_dims(plan.graph, dims))
 
 
-def _merged(defaults: Mapping[str, int], dims: Mapping[str, int]) -> dict[str, int]:
+def merged_dims(defaults: Mapping[str, int], dims: Mapping[str, int]) -> dict[str, int]:
     for name, value in dims.items():
         if name not in defaults:
             hint = did_you_mean(str(name), defaults) or f"it has {', '.join(defaults) or 'none'}"

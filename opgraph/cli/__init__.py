@@ -10,7 +10,19 @@ from typing import Any
 import click
 
 from opgraph import __version__
-from opgraph.cli import bench, compile, doctor, explain, profile, quantize, run, sources, verify
+from opgraph.cli import (
+    bench,
+    compile,
+    convert,
+    doctor,
+    draw,
+    explain,
+    profile,
+    quantize,
+    run,
+    sources,
+    verify,
+)
 from opgraph.cli.options import verbose_option
 from opgraph.errors import Error, printable
 
@@ -53,8 +65,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Compiles and runs fused, quantized inference graphs.
 
-    A GRAPH is a .og or .json file, or a compiled .ogp plan. The exit status is 1 for a bad graph, file or
-    result, and 2 for a wrong call.
+    A GRAPH is a .og, .json or .onnx file, or a compiled .ogp plan. The exit status is 1 for a bad graph,
+    file or result, and 2 for a wrong call.
     """
 
 
@@ -63,11 +75,13 @@ for _command in (
     sources.fmt,
     compile.compile,
     run.run,
+    convert.import_,
     quantize.quantize,
     verify.verify,
     bench.bench,
     profile.profile,
     explain.explain,
+    draw.draw,
     doctor.doctor,
 ):
     main.add_command(verbose_option(_command))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 import opgraph
-from opgraph import resources
+from opgraph import onnx, resources
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, note, progress
 from opgraph.errors import Error, Place
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 def locate(source: Path) -> Path:
     """`source`, or the shipped example of that name if there is no such file."""
-    if source.suffix.lower() == ".onnx":
-        raise Error("this version does not read ONNX", Place(str(source)), "a graph is .og, .json or .ogp")
     if source.parts[:1] == ("graphs",) and not os.path.lexists(source):
         try:
             return resources.path(source.as_posix())
@@ -37,7 +35,10 @@ def is_plan(source: Path) -> bool:
     return source.suffix.lower() == ".ogp"
 
 
-def read_graph(source: Path, dims: Mapping[str, int]) -> Graph:
+def read_graph(source: Path, dims: Mapping[str, int], weights: Path | None = None) -> Graph:
+    """`weights` matters only to an ONNX file, whose inputs it binds to constants."""
+    if onnx.is_onnx(source):
+        return onnx.read(source, weights, dims)
     graph = opgraph.read(locate(source))
     if not dims:
         return graph
@@ -50,7 +51,7 @@ def has_weights(graph: Graph, weights: Path | None) -> bool:
     """Whether there is a weights file to read, or no need of one."""
     named = weights_file(graph, None)
     return bool(weights or (named and os.path.lexists(named))) or all(
-        p.value is not None for p in graph.params
+        p.value is not None or p.data is not None for p in graph.params
     )
 
 
@@ -62,7 +63,7 @@ def load_plan(
     seed: int = 0,
 ) -> tuple[Plan, list[str]]:
     """The plan, and the params for which random values stand in. `stand_ins` says when they may."""
-    if is_plan(source):
+    if is_plan(source) or onnx.is_onnx(source):
         return opgraph.compile(source, weights, dims), []
     from opgraph.weights import gather, missing, random_weights
 

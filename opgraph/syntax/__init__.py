@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from opgraph import onnx
 from opgraph.errors import Error, Place
 from opgraph.ir import Graph
 from opgraph.syntax import json_source
@@ -37,7 +38,9 @@ def parse(text: str, file: str = "<text>") -> Graph:
 
 
 def read(path: str | os.PathLike[str]) -> Graph:
-    """The graph in a file of either form, whatever its suffix."""
+    """The graph in a file of either form, whatever its suffix; or in an .onnx file, weights and all."""
+    if onnx.is_onnx(path):
+        return onnx.read(path)
     return replace(parse(read_text(path), os.fspath(path)), folder=Path(path).absolute().parent)
 
 

@@ -1,0 +1,210 @@
+"""The graph under construction. Each node is checked as it is added, so rules can ask for types."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.errors import Error
+from opgraph.ir import Graph, Input, Node, Output, Param
+from opgraph.onnx.tensors import Known, Order, Tensor, Value, inverse, numeric
+from opgraph.sizes import Shape, Size, concrete
+from opgraph.syntax.spelling import shortest_f32
+from opgraph.types import DTYPES, FLOATS, TensorType, to_real
+
+MAX_FOLDED = 2**28  # elements of all constants that are computed, beyond a few copies of the model's own
+
+
+class Builder:
+    """Values have numbers for names until the end. `wishes` says what each would like to be called."""
+
+    def __init__(self, opset: int, dims: Mapping[str, int], elements: int) -> None:
+        self.opset = opset
+        self.dims = dims
+        self.inputs: dict[str, Input] = {}
+        self.params: dict[str, Param] = {}
+        self.nodes: dict[str, Node] = {}
+        self.types: dict[str, TensorType] = {}
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        self.wishes: dict[str, str] = {}
+        self.whole: set[str] = set()  # roundings to i32 of numbers that were whole already
+        self.unscaled: set[str] = set()  # values that were read as plain numbers, and must stay so
+        self._subject, self._count = "", 0
+        self._budget = MAX_FOLDED + 8 * elements
+        self._unvarying: set[str] = set()
+        self._copies: dict[str, list[str]] = defaultdict(list)
+        self._transposes: dict[Value, str] = {}
+
+    def begin(self, tensor: str) -> None:
+        """What is added from now on is part of making the ONNX tensor `tensor`, and is named after it."""
+        self._subject, self._count = tensor, 0
+
+    def spend(self, elements: int) -> None:
+        """Called before a constant is computed: a few bytes of a file can ask for any size."""
+        if elements > self._budget:
+            raise Error(f"makes a constant of {elements} elements, past the limit of {MAX_FOLDED} in all")
+        self._budget -= elements
+
+    def input(self, wish: str, type: TensorType) -> str:
+        name = self._name(wish)
+        self.inputs[name] = Input(name, type)
+        self.types[name] = replace(type, layout=None)
+        return name
+
+    def param(self, known: Known, **grid: Any) -> str:
+        """A param that holds `known`: the same one each time, if the type is the same."""
+        array = numeric(known.array)
+        if (dtype := Known(array).dtype) not in DTYPES:
+            raise Error(f"reads {known.name or 'a constant'}, which is {dtype}", hint=DTYPE_HINT)
+        type = TensorType(dtype, array.shape, **grid)
+        for name in self._copies[known.name] if known.name else ():
+            if self.params[name].type == type and np.array_equal(self.params[name].data, array):  # type: ignore[arg-type]
+                return name
+        name = self._name(known.name or f"{self._subject}.constant")
+        self.params[name] = Param(name, type, data=np.array(array, order="C"))
+        self.types[name] = type
+        self._unvarying.add(name)
+        self._copies[known.name].append(name)
+        return name
+
+    def emit(self, op: str, *operands: str | float, **attributes: Any) -> str:
+        """Adds a node. Attributes that are None are left out."""
+        given = {key: value for key, value in attributes.items() if value is not None}
+        node = Node("result", op, operands, given)
+        type = self._type_of(node)
+        self._count += 1
+        name = self._name(f"{self._subject}~{self._count}")
+        if self._unvarying.issuperset(node.reads):
+            self.spend(math.prod(concrete(type.shape, self.dims)))
+            self._unvarying.add(name)
+        self.nodes[name], self.types[name] = replace(node, name=name), type
+        for operand in node.reads:
+            self.readers[operand].append(self.nodes[name])
+        return name
+
+    def compute(self, op: str, *operands: str | float, **attributes: Any) -> str:
+        """As `emit`, but dequantizes first if the op cannot take the operands' scales."""
+        try:
+            return self.emit(op, *operands, **attributes)
+        except Error:
+            scaled = {o for o in operands if isinstance(o, str) and self.types[o].scale is not None}
+            if not scaled:
+                raise
+        wide = (self.emit("dequantize", o) if o in scaled else o for o in operands)
+        return self.emit(op, *wide, **attributes)
+
+    def shape(self, tensor: Tensor) -> Shape:
+        if isinstance(tensor, Known):
+            return tensor.array.shape
+        shape = self.types[tensor.name].shape
+        return tuple(shape[axis] for axis in tensor.order) if tensor.order else shape
+
+    def rank(self, tensor: Tensor) -> int:
+        return len(self.shape(tensor))
+
+    def value(self, tensor: Tensor) -> Value:
+        return tensor if isinstance(tensor, Value) else Value(self.param(tensor), tensor.dtype)
+
+    def operand(self, tensor: Tensor, order: Order | None = None) -> str:
+        """The name of a value that is `tensor` once transposed by `order`, a scalar aside."""
+        if order and 0 < self.rank(tensor) < len(order):
+            shape = (1,) * (len(order) - self.rank(tensor)) + self.shape(tensor)
+            if isinstance(tensor, Known):
+                tensor = replace(tensor, array=tensor.array.reshape(concrete(shape, {})))
+            else:
+                tensor = Value(self.compute("reshape", self.operand(tensor), shape=shape), tensor.dtype)
+        if order and self.rank(tensor):
+            tensor = self.transposed(tensor, inverse(order))
+        value = self.value(tensor)
+        if value.order and value not in self._transposes:
+            self._transposes[value] = self.emit("transpose", value.name, order=value.order)
+        return self._transposes.get(value, value.name)
+
+    def aligned(self, tensors: Sequence[Tensor]) -> Order | None:
+        """The order in which an op that does not mind can take `tensors` with the least moving."""
+        rank = max(map(self.rank, tensors))
+        return next((t.order for t in tensors if isinstance(t, Value) and len(t.order or ()) == rank), None)
+
+    def transposed(self, tensor: Tensor, order: Order) -> Tensor:
+        if isinstance(tensor, Known):
+            return replace(tensor, array=tensor.array.transpose(order))
+        if sorted(order) != list(range(self.rank(tensor))):
+            raise Error(f"{list(order)} must name each of {self.rank(tensor)} axes once")
+        order = tuple(tensor.order[axis] for axis in order) if tensor.order else order
+        return replace(tensor, order=None if list(order) == sorted(order) else order)
+
+    def known(self, tensor: Tensor | None) -> np.ndarray | None:
+        """The tensor's numbers, if they are known now."""
+        if isinstance(tensor, Known):
+            return numeric(tensor.array)
+        if tensor is None or tensor.dtype not in FLOATS or tensor.name not in self.params:
+            return None
+        type = self.types[tensor.name]
+        arrays = self.arrays(tensor.name, type.scale, type.zero_point)
+        real = to_real(arrays[tensor.name], type, arrays).astype(DTYPES[tensor.dtype])
+        return real.transpose(tensor.order) if tensor.order else real
+
+    def constant(self, tensor: Tensor, role: str) -> np.ndarray:
+        """The numbers of an operand that cannot wait until the graph runs."""
+        if (array := self.known(tensor)) is None:
+            assert isinstance(tensor, Value)
+            hint = "--weights, or weights=, binds an input to a constant" * (tensor.name in self.inputs)
+            raise Error(
+                f"{role} must be a constant, and {self.wishes[tensor.name]} is not", hint=hint or None
+            )
+        return array
+
+    def integers(self, tensor: Tensor, role: str) -> tuple[int, ...]:
+        array = self.constant(tensor, role)
+        if array.size and array.dtype.kind not in "iu":
+            raise Error(f"{role} must be whole numbers, not {array.dtype}")
+        return tuple(array.ravel().tolist())
+
+    def sizes(self, tensor: Tensor, role: str) -> tuple[Size, ...]:
+        if isinstance(tensor, Known) and tensor.array.dtype == object:
+            return tuple(tensor.array.flat)
+        return self.integers(tensor, role)
+
+    def number(self, tensor: Tensor, role: str) -> float:
+        array = self.constant(tensor, role)
+        if array.size != 1:
+            raise Error(f"{role} must be one number, not {array.size}")
+        value = float(array.ravel()[0])
+        return shortest_f32(value) if array.dtype == np.float32 else value
+
+    def arrays(self, *names: object) -> dict[str, np.ndarray]:
+        """The data of those of `names` that name params."""
+        params = (self.params[name] for name in names if isinstance(name, str) and name in self.params)
+        return {param.name: param.data for param in params if param.data is not None}
+
+    def retype(self, name: str, **grid: Any) -> None:
+        """Gives an input another scale, which the values made from it so far inherit."""
+        self.inputs[name] = Input(name, replace(self.inputs[name].type, **grid))
+        self.types[name] = replace(self.types[name], **grid)
+        for node in self.nodes.values():
+            self.types[node.name] = self._type_of(node)
+
+    def _name(self, wish: str) -> str:
+        name = f"%{len(self.wishes)}"
+        self.wishes[name] = wish
+        return name
+
+    def _type_of(self, node: Node) -> TensorType:
+        types = {name: self.types[name] for name in node.reads}
+        named = [name for type in types.values() for name in (type.scale, type.zero_point)]
+        grids = self.arrays(*named, *node.attributes.values())
+        inputs = tuple(Input(name, type) for name, type in types.items() if name not in grids)
+        if node.op == "bias" and not node.attributes:  # its axis comes from the op before it
+            after_conv = self.nodes[node.reads[0]].op.startswith("conv")
+            node = replace(node, attributes={"axis": 1 if after_conv else -1})
+        params, outputs = tuple(self.params[name] for name in grids), (Output(node.name, node.name),)
+        return check(Graph("", self.dims, inputs, params, (node,), outputs)).types[node.name]
+
+
+DTYPE_HINT = f"opgraph computes on {', '.join(DTYPES)}"

@@ -1,0 +1,87 @@
+"""Finds the activations that exporters spell out, and makes each one node again.
+
+Spelt out, they read their operand twice, which would end the step that makes it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from opgraph.onnx.model import Model, Operation
+
+
+def gather_activations(model: Model) -> Model:
+    """What is left of an idiom stays in the model, for any other node that reads it."""
+    finder = _Finder(model)
+    return replace(model, operations=tuple(finder.activation(op) or op for op in model.operations))
+
+
+def _near(number: float | None, wanted: float) -> bool:
+    return number is not None and math.isclose(number, wanted, rel_tol=1e-6)
+
+
+class _Finder:
+    def __init__(self, model: Model) -> None:
+        self.constants = model.constants
+        self.makers = {name: operation for operation in model.operations for name in operation.outputs}
+
+    def activation(self, operation: Operation) -> Operation | None:
+        if operation.op not in ("Mul", "Div") or len(operation.outputs) != 1:
+            return None
+        for depth in (1, 2):
+            gain, factors = self._factors(operation.outputs[0], depth)
+            for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+                if op := self._gated(x, gate, gain):
+                    return replace(operation, op=op, inputs=(x,), attributes={})
+        return None
+
+    def _gated(self, x: str, gate: str, gain: float) -> str | None:
+        """The op that `gain * x * gate` is."""
+        maker = self.makers.get(gate)
+        if maker is None or not maker.inputs:
+            return None
+        if maker.inputs == (x,) and gain == 1 and maker.op == "Sigmoid":
+            return "Swish"
+        if maker.inputs == (x,) and gain == 1 and maker.op == "HardSigmoid":
+            alpha, beta = maker.attributes.get("alpha"), maker.attributes.get("beta", 0.5)
+            return (
+                "HardSwish"
+                if isinstance(alpha, float)
+                and isinstance(beta, float)
+                and _near(alpha, 1 / 6)
+                and beta == 0.5
+                else None
+            )
+        if maker.op == "Clip" and [self._number(name) for name in maker.inputs[1:]] == [0, 6]:
+            return "HardSwish" if _near(gain, 1 / 6) and self._less(maker.inputs[0], 3) == x else None
+        erf = self.makers.get(self._less(gate, 1) or "")
+        if erf and erf.op == "Erf" and len(erf.inputs) == 1 and gain == 0.5:
+            inner_gain, inner = self._factors(erf.inputs[0], 1)
+            return "Gelu" if inner == [x] and _near(inner_gain, math.sqrt(0.5)) else None
+        return None
+
+    def _factors(self, name: str, depth: int) -> tuple[float, list[str]]:
+        """The tensor as a number times other tensors."""
+        if (number := self._number(name)) is not None:
+            return number, []
+        maker = self.makers.get(name)
+        if depth and maker and len(maker.inputs) == 2 and maker.op in ("Mul", "Div"):
+            (a, left), (z, right) = (self._factors(part, depth - 1) for part in maker.inputs)
+            if maker.op == "Mul" or (z and not right):
+                return a * z if maker.op == "Mul" else a / z, left + right
+        return 1.0, [name]
+
+    def _less(self, name: str, number: float) -> str | None:
+        """The tensor to which `name` adds `number`."""
+        maker = self.makers.get(name)
+        pairs = (
+            (maker.inputs, maker.inputs[::-1])
+            if maker and maker.op == "Add" and len(maker.inputs) == 2
+            else ()
+        )
+        return next((x for x, other in pairs if self._number(other) == number), None)
+
+    def _number(self, name: str) -> float | None:
+        array = self.constants.get(name)
+        return float(array) if array is not None and not array.ndim and array.dtype.kind == "f" else None

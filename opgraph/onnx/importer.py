@@ -1,0 +1,158 @@
+"""From an ONNX model to a Graph with its weights bound."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.errors import Diagnostic, Error
+from opgraph.ir import Graph, Output, fresh_name
+from opgraph.onnx import ports, signatures
+from opgraph.onnx.builder import Builder
+from opgraph.onnx.idioms import gather_activations
+from opgraph.onnx.model import Model, Operation
+from opgraph.onnx.naming import renamed
+from opgraph.onnx.rules import FOLDS, RULES
+from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor
+from opgraph.passes.fold_constants import fold_constants
+from opgraph.passes.prune import prune
+
+# What Python and NumPy raise when a rule meets operands and attributes that do not fit each other.
+_MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def translate(model: Model, name: str, dims: Mapping[str, int]) -> Graph:
+    """A free size stays free, unless an op needs its number and `dims` gives one."""
+    from opgraph.compiler import merged_dims
+
+    model = _needed(gather_activations(model))
+    nhwc = ports.channels_last_inputs(model)
+    size_names, defaults = ports.free_sizes(list(model.inputs), nhwc)
+    defaults, fixed = merged_dims(defaults, dims), set[str]()
+    while True:
+        work = _Import(model, defaults)
+        for port in model.inputs:
+            with work.reporting(f"input {port.name}"):
+                value = ports.declare(work.b, port, size_names, fixed, port.name in nhwc)
+                work.tensors[port.name] = value
+        with np.errstate(all="ignore"):
+            outputs = work.run()
+        if not work.wanted & dims.keys():
+            break
+        fixed |= work.wanted & dims.keys()
+    if work.faults:
+        raise Error(work.faults)
+    b = work.b
+    values = (tuple(b.inputs.values()), tuple(b.params.values()), tuple(b.nodes.values()))
+    free = {size: default for size, default in defaults.items() if size not in fixed}
+    graph = prune(fold_constants(prune(check(Graph(name, free, *values, outputs)))))
+    return renamed(graph, _names(graph, b.wishes))
+
+
+class _Import:
+    def __init__(self, model: Model, dims: Mapping[str, int]) -> None:
+        self.model = model
+        self.b = Builder(model.opset, dims, sum(array.size for array in model.constants.values()))
+        self.tensors: dict[str, Tensor] = {
+            name: Known(array, name) for name, array in model.constants.items()
+        }
+        self.read = {name for op in model.operations for name in op.inputs} | {p.name for p in model.outputs}
+        self.settled: set[str] = set()  # nodes that have the name of a tensor with their own dtype
+        self.wanted: set[str] = set()
+        self.faults: list[Diagnostic] = []
+
+    def run(self) -> tuple[Output, ...]:
+        for operation in self.model.operations:
+            with self.reporting(f"{operation.op} {operation.name}".strip()):
+                self._add(operation)
+        outputs = []
+        for port in self.model.outputs:
+            self.b.begin(port.name)
+            with self.reporting(f"output {port.name}"):
+                if port.name in self.tensors:
+                    outputs.append(ports.export(self.b, port.name, self.tensors[port.name]))
+                elif not self.faults:
+                    raise Error("no node makes it")
+        return tuple(outputs)
+
+    @contextmanager
+    def reporting(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.wanted |= error.names if isinstance(error, NeedsNumbers) else set()
+            fault = error.diagnostics[0]
+            self.faults.append(Diagnostic(f"{subject}: {fault.message}", hint=fault.hint))
+        except _MALFORMED as error:
+            logging.getLogger("opgraph").debug("%r was refused here", subject, exc_info=True)
+            self.faults.append(Diagnostic(f"{subject}: its inputs and attributes do not fit: {error}"))
+
+    def _add(self, operation: Operation) -> None:
+        """A node that reads the result of a refused one is still refused for what it shows by itself."""
+        names = [name for name in operation.inputs if name]
+        found = [self.tensors[name] for name in names if name in self.tensors]
+        constant = all(isinstance(tensor, Known) for tensor in found)
+        rule = FOLDS[operation.op] if constant and operation.op in FOLDS else RULES.get(operation.op)
+        if rule is None:
+            raise Error("is supported only on constants" if operation.op in FOLDS else "is not supported")
+        signatures.screen(rule, operation)
+        if len(found) < len(names):
+            return
+        self.b.begin(operation.outputs[0])
+        results = signatures.apply(rule, self.b, operation, [self.tensors.get(n) for n in operation.inputs])
+        for name in operation.outputs[len(results) :]:
+            if name and name in self.read:
+                raise Error(f"its output {name} is not supported")
+        for name, tensor in zip(operation.outputs, results, strict=False):
+            if name:
+                self.tensors[name] = self._named(tensor, name)
+
+    def _named(self, tensor: Tensor, name: str) -> Tensor:
+        """A value that is several tensors is named after the first with its dtype, or else the first."""
+        if isinstance(tensor, Known):
+            return replace(tensor, name=tensor.name or name)
+        b = self.b
+        if tensor.name not in b.nodes or tensor.name in self.settled:
+            return tensor
+        if tensor.order:
+            b.wishes[tensor.name] = f"{name}.transposed"
+        elif b.types[tensor.name].dtype == tensor.dtype:
+            b.wishes[tensor.name] = name
+            self.settled.add(tensor.name)
+        elif b.wishes[tensor.name].startswith(f"{name}~"):
+            b.wishes[tensor.name] = name
+        return tensor
+
+
+def _needed(model: Model) -> Model:
+    """`model` without the nodes that no output depends on, and the inputs that have a value."""
+    live, kept = {port.name for port in model.outputs}, []
+    for operation in reversed(model.operations):
+        if live.intersection(filter(None, operation.outputs)):
+            live.update(operation.inputs)
+            kept.append(operation)
+    inputs = tuple(port for port in model.inputs if port.name not in model.constants)
+    if len({port.name for port in inputs}) < len(inputs):
+        raise Error("is damaged: two inputs have one name")
+    return replace(model, inputs=inputs, operations=tuple(reversed(kept)))
+
+
+def _names(graph: Graph, wishes: Mapping[str, str]) -> dict[str, str]:
+    """Inputs keep their names, then outputs give theirs to the nodes that make them, then the rest choose."""
+    names = {value.name: wishes[value.name] for value in graph.inputs}
+    taken = {*names.values(), *(output.name for output in graph.outputs)}
+    for output in graph.outputs:
+        if output.value not in names and output.name not in (wishes[i.name] for i in graph.inputs):
+            names[output.value] = output.name
+    for value in graph.nodes + graph.params:
+        if value.name not in names:
+            wish = wishes[value.name]
+            wish = wish if wish.isprintable() and wish != "__metadata__" else ascii(wish)
+            names[value.name] = fresh_name(f"{wish}_", taken) if wish in taken else wish
+            taken.add(names[value.name])
+    return names

@@ -1,0 +1,233 @@
+"""Arithmetic, activations and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.onnx.builder import DTYPE_HINT, Builder
+from opgraph.onnx.grids import numbers, typed
+from opgraph.onnx.model import ELEMENT_TYPES, dtype_name
+from opgraph.onnx.rules import constants
+from opgraph.onnx.signatures import Rule
+from opgraph.onnx.tensors import Known, Order, Tensor, Value, floats
+from opgraph.syntax.spelling import shortest_f32
+from opgraph.types import DTYPES, FLOATS
+
+BYTES = ("i8", "u8")
+LARGEST = float(np.finfo(np.float32).max)
+
+
+def unary(b: Builder, op: str, x: Tensor, **attributes: Any) -> Value:
+    value = b.value(x)
+    return Value(b.emit(op, value.name, **attributes), floats(x), value.order)
+
+
+def binary(b: Builder, op: str, x: Tensor, y: Tensor) -> Value:
+    dtype, clamps = x.dtype if isinstance(x, Value) else y.dtype, op in ("minimum", "maximum")
+    if dtype not in (*FLOATS, *(BYTES if clamps else () if op == "div" else ("i32",))):
+        raise Error(f"is not supported on {dtype}")
+    order, rank = b.aligned([x, y]), max(b.rank(x), b.rank(y))
+    if op != "sub" and op != "div" and b.known(x) is not None:
+        x, y = y, x
+    if op == "add" and (biased := _as_bias(b, x, y, order)):
+        return Value(biased, dtype, order)
+
+    def operand(tensor: Tensor, other: Tensor) -> str | float:
+        if set(b.shape(tensor)) <= {1} and b.rank(other) == rank:
+            constant = b.known(tensor) is not None and (tensor is y or b.known(y) is None)
+            if constant and math.isfinite(number := b.number(tensor, "an operand")):
+                return number
+        return b.operand(numbers(b, tensor) if isinstance(tensor, Value) else tensor, order)
+
+    result = b.emit(op, operand(x, y), operand(y, x))
+    if dtype == "i32" and b.types[result].dtype != "i32":
+        raise Error("is not supported on i32 values that were quantized")
+    return typed(b, Value(result, "f32", order), dtype)
+
+
+def _as_bias(b: Builder, x: Tensor, y: Tensor, order: Order | None) -> str | None:
+    """Adds `y` as a bias, if it is one for the conv or matmul that has just made `x`."""
+    maker = b.nodes.get(x.name) if isinstance(x, Value) and x.order == order else None
+    if not maker or not maker.op.startswith(("conv", "matmul", "linear")) or not 0 < b.rank(y) <= b.rank(x):
+        return None
+    axis = 1 if maker.op.startswith("conv") else b.rank(x) - 1
+    axis = order.index(axis) if order else axis
+    vector = tuple(size if a == axis else 1 for a, size in enumerate(b.shape(x)))
+    if (1,) * (b.rank(x) - b.rank(y)) + b.shape(y) != vector or x.dtype not in FLOATS:
+        return None
+    if (array := b.known(y)) is not None:
+        y = Known(array.ravel(), y.name if isinstance(y, Known) else b.wishes[y.name])
+    return b.emit("bias", x.name, b.operand(y)) if b.rank(y) == 1 else None
+
+
+def _two(op: str) -> Rule:
+    def rule(b: Builder, x: Tensor, y: Tensor) -> Value:
+        return binary(b, op, x, y)
+
+    return rule
+
+
+def _many(op: str) -> Rule:
+    def rule(b: Builder, x: Tensor, *more: Tensor) -> Tensor:
+        return functools.reduce(lambda total, y: binary(b, op, total, y), more, x)
+
+    return rule
+
+
+def _plain(op: str) -> Rule:
+    def rule(b: Builder, x: Tensor) -> Value:
+        return unary(b, op, x)
+
+    return rule
+
+
+def _like(x: Tensor, number: float) -> Known:
+    return Known(np.asarray(number, DTYPES.get(x.dtype)))
+
+
+def _unless(value: float, default: float) -> float | None:
+    return None if np.float32(value) == np.float32(default) else shortest_f32(value)
+
+
+def _mean(b: Builder, x: Tensor, *more: Tensor) -> Value:
+    return binary(b, "div", _many("add")(b, x, *more), _like(x, 1 + len(more)))
+
+
+def _neg(b: Builder, x: Tensor) -> Value:
+    return binary(b, "mul", x, _like(x, -1))
+
+
+def _abs(b: Builder, x: Tensor) -> Value:
+    return binary(b, "maximum", x, _neg(b, x))
+
+
+def _reciprocal(b: Builder, x: Tensor) -> Value:
+    return binary(b, "div", _like(x, 1), x)
+
+
+def _pow(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
+    floats(x)
+    if (power := b.number(exponent, "the exponent")) not in (1, 2, 3, 4) or b.rank(exponent) > b.rank(x):
+        raise Error(f"the exponent must be 1, 2, 3 or 4, not {power:g}")
+    return _many("mul")(b, *[x] * int(power))
+
+
+def _relu(b: Builder, x: Tensor) -> Value:
+    if x.dtype in FLOATS:
+        return unary(b, "relu", x)
+    value = numbers(b, b.value(x))
+    return typed(b, replace(value, name=b.emit("relu", value.name)), x.dtype)
+
+
+def _clip(b: Builder, x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    bounds = {"maximum": min, "minimum": max}
+    if x.dtype not in FLOATS or any(bound and b.known(bound) is None for bound in bounds.values()):
+        for op, bound in bounds.items():
+            x = binary(b, op, x, bound) if bound else x
+        return x
+    low, high = (b.number(bound, "a bound") if bound else None for bound in (min, max))
+    low, high = (
+        None if low is None or low <= -LARGEST else low,
+        None if high is None or high >= LARGEST else high,
+    )
+    if high is None and low in (None, 0):
+        return x if low is None else unary(b, "relu", x)
+    return unary(
+        b, "clip", x, min=high if low is not None and high is not None and low > high else low, max=high
+    )
+
+
+def leaky_relu(b: Builder, x: Tensor, *, alpha: float = 0.01) -> Value:
+    return unary(b, "leaky_relu", x, slope=_unless(alpha, 0.01))
+
+
+def _prelu(b: Builder, x: Tensor, slope: Tensor) -> Value:
+    if (known := b.known(slope)) is not None and known.size == 1:
+        return leaky_relu(b, x, alpha=b.number(slope, "the slope"))
+    below = binary(b, "mul", binary(b, "minimum", x, _like(x, 0)), slope)
+    return binary(b, "add", unary(b, "relu", x), below)
+
+
+def _hard_sigmoid(b: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return unary(b, "hard_sigmoid", x, alpha=_unless(alpha, 0.2), beta=_unless(beta, 0.5))
+
+
+def _gelu(b: Builder, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    return unary(b, "gelu", x, approximate=approximate == "tanh" or None)
+
+
+def _swish(b: Builder, x: Tensor, *, alpha: Literal[1] = 1) -> Value:
+    return unary(b, "silu", x)
+
+
+def _cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
+    value, dtype = b.value(x), dtype_name(to)
+    if dtype == value.dtype:
+        return x
+    if dtype == "i32" and value.dtype in BYTES:
+        value = numbers(b, value)
+        return typed(b, replace(value, name=b.emit("add", value.name, 0)), dtype)
+    if dtype not in FLOATS:
+        raise Error(
+            f"from {value.dtype} to {dtype} is not supported", hint=None if dtype in DTYPES else DTYPE_HINT
+        )
+    value = numbers(b, value)
+    if dtype == "f32" and b.types[value.name].dtype == "f32":
+        return replace(value, dtype=dtype)
+    return Value(b.emit("cast", value.name, dtype=None if dtype == "f32" else dtype), dtype, value.order)
+
+
+def _cast_like(b: Builder, x: Tensor, other: Tensor, *, saturate: int = 1) -> Tensor:
+    if isinstance(x, Known):
+        return constants.converted(x, other.array.dtype if isinstance(other, Known) else DTYPES[other.dtype])
+    if other.dtype not in DTYPES:
+        raise Error(f"from {x.dtype} to {other.dtype} is not supported", hint=DTYPE_HINT)
+    return _cast(b, x, to=ELEMENT_TYPES[other.dtype])
+
+
+def _identity(b: Builder, x: Tensor) -> Tensor:
+    return x
+
+
+def _dropout(
+    b: Builder, x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
+) -> Tensor:
+    if training_mode and b.number(training_mode, "training_mode"):
+        raise Error("is in training mode")
+    return x
+
+
+RULES: dict[str, Rule] = {
+    "Abs": _abs,
+    "Add": _two("add"),
+    "Cast": _cast,
+    "CastLike": _cast_like,
+    "Clip": _clip,
+    "Div": _two("div"),
+    "Dropout": _dropout,
+    "Gelu": _gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _plain("hard_swish"),
+    "Identity": _identity,
+    "LeakyRelu": leaky_relu,
+    "Max": _many("maximum"),
+    "Mean": _mean,
+    "Min": _many("minimum"),
+    "Mul": _two("mul"),
+    "Neg": _neg,
+    "Pow": _pow,
+    "PRelu": _prelu,
+    "Reciprocal": _reciprocal,
+    "Relu": _relu,
+    "Sigmoid": _plain("sigmoid"),
+    "Sub": _two("sub"),
+    "Sum": _many("add"),
+    "Swish": _swish,
+    "Tanh": _plain("tanh"),
+}

@@ -1,0 +1,206 @@
+"""Ops that pick or blend values by their position."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.onnx.builder import Builder
+from opgraph.onnx.grids import numbers
+from opgraph.onnx.rules.constants import of_sizes
+from opgraph.onnx.rules.moves import kept, reshaped
+from opgraph.onnx.signatures import Ints, Rule
+from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor, axis_of, fixed, floats, writable
+from opgraph.sampling import Beyond, Coordinates, Rounding
+from opgraph.sizes import Size, evaluate
+from opgraph.syntax.spelling import shortest_f32
+from opgraph.types import FLOATS
+
+END = 2**31 - 1  # past the end of any axis, and shorter to read than the largest i64
+
+
+def sliced(b: Builder, x: Tensor, cuts: Mapping[int, tuple[Size, Size, int]]) -> Tensor:
+    """`cuts` has the start, stop and step of some axes."""
+
+    def index(at: Size, size: Size) -> int:
+        if isinstance(at, int):
+            return max(min(at, END), -END)
+        if isinstance(from_end := at - size, int):
+            return from_end if from_end < 0 else END
+        raise NeedsNumbers(at)
+
+    shape, order = b.shape(x), b.aligned([x])
+    bounds = {
+        a: (index(start, shape[a]), index(stop, shape[a]), step) for a, (start, stop, step) in cuts.items()
+    }
+    if isinstance(x, Known):
+        array = np.asarray(x.array[tuple(slice(*bounds.get(axis, (None,))) for axis in range(len(shape)))])
+        return of_sizes(array) if array.dtype == object else replace(x, array=array)
+    rows = []
+    for axis, (start, stop, step) in bounds.items():
+        end = size if isinstance(size := shape[axis], int) else END
+        if (start, step) != (0, 1) or stop < end:
+            rows.append((order[axis] if order else axis, start, min(stop, end), step))
+    if not rows:
+        return x
+    axes, starts, stops, steps = zip(*sorted(rows), strict=True)
+    uneven = steps if set(steps) != {1} else None
+    return replace(kept(b, x, "slice", x.name, start=starts, stop=stops, axes=axes, step=uneven), order=order)
+
+
+def _axes(axes: Sequence[int], count: int, rank: int) -> list[int]:
+    chosen = [axis_of(axis, rank) for axis in axes or range(count)]
+    if len(chosen) != count or len(set(chosen)) != count:
+        raise Error(f"has entries for {count} axes, but names the axes {chosen}")
+    return chosen
+
+
+def _slice(
+    b: Builder,
+    x: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    first, last = b.sizes(starts, "starts"), b.sizes(ends, "ends")
+    chosen = _axes(b.integers(axes, "axes") if axes else (), len(first), b.rank(x))
+    strides = b.integers(steps, "steps") if steps else (1,) * len(first)
+    return sliced(b, x, dict(zip(chosen, zip(first, last, strides, strict=True), strict=True)))
+
+
+def _split(
+    b: Builder, x: Tensor, split: Tensor | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> list[Tensor]:
+    axis = axis_of(axis, b.rank(x))
+    size = b.shape(x)[axis]
+    if split:
+        sizes = b.sizes(split, "split")
+    else:
+        (size,) = fixed([size])
+        each = -(-size // outputs)
+        sizes = tuple(max(min(each, size - part * each), 0) for part in range(outputs))
+    ends = [0, *itertools.accumulate(sizes)]
+    if len(sizes) != outputs or fixed([ends[-1] - size]) != (0,):
+        raise Error(f"{list(sizes)} does not split {size} into {outputs} parts")
+    return [sliced(b, x, {axis: (start, stop, 1)}) for start, stop in itertools.pairwise(ends)]
+
+
+def _gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis, picks, shape = axis_of(axis, b.rank(x)), b.integers(indices, "indices"), b.shape(x)
+    size = evaluate(shape[axis], b.dims)
+    if not picks or not -size <= min(picks) <= max(picks) < size:
+        raise Error(f"the indices must lie within axis {axis}, which has {size}")
+    step = picks[1] - picks[0] if len(picks) > 1 else 1
+    if not step or picks != tuple(range(picks[0], picks[-1] + step, step)) or min(picks) < 0 <= max(picks):
+        raise Error("is supported only where the indices are evenly spaced, as a slice's are")
+    stop = picks[-1] + (1 if step > 0 else -1)
+    stop = stop if (stop < 0) == (picks[-1] < 0) else END if step > 0 else -END
+    picked = sliced(b, x, {axis: (picks[0], stop, step)})
+    return reshaped(b, picked, (*shape[:axis], *b.shape(indices), *shape[axis + 1 :]))
+
+
+def _pad(
+    b: Builder,
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: Beyond = "constant",
+) -> Tensor:
+    given, rank = b.integers(pads, "pads"), b.rank(x)
+    chosen = _axes(b.integers(axes, "axes") if axes else range(rank), len(given) // 2, rank)
+    pairs = dict(zip(chosen, zip(given[: len(chosen)], given[len(chosen) :], strict=True), strict=True))
+    x = sliced(b, x, {axis: (max(-a, 0), z if z < 0 else END, 1) for axis, (a, z) in pairs.items()})
+    if max(given, default=0) <= 0:
+        return x
+    fill = b.number(value, "the value") if value and mode == "constant" and b.shape(value) != (0,) else 0
+    source = numbers(b, b.value(x)) if mode == "constant" else b.value(x)
+    name, order = source.name, source.order or tuple(range(rank))
+    if fill and x.dtype in FLOATS and b.types[name].scale is not None:  # it need not lie on the grid
+        name = b.emit("dequantize", name)
+    pad = tuple(tuple(max(n, 0) for n in pairs.get(order.index(axis), (0, 0))) for axis in range(rank))
+    padded = kept(b, x, "pad", name, pad=pad, mode=None if mode == "constant" else mode, value=fill or None)
+    return replace(padded, order=source.order)
+
+
+def _resize(
+    b: Builder,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    antialias: Literal[0] = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch"] = "stretch",
+    mode: Literal["nearest", "linear"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Tensor:
+    if b.opset < 11:  # as Upsample, which it replaced
+        scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
+    shape = b.shape(x)
+    if sizes and b.shape(sizes) != (0,):
+        key, given, same = "size", list(b.sizes(sizes, "sizes")), list(shape)
+    elif scales:
+        key, given, same = "scale", b.constant(scales, "scales").ravel().tolist(), [1] * len(shape)
+    else:
+        raise Error("lacks scales and sizes")
+    each = dict(enumerate(same)) | dict(
+        zip(_axes(axes or range(len(shape)), len(given), len(shape)), given, strict=True)
+    )
+    changed = [axis for axis in each if each[axis] != same[axis]]
+    if not changed:
+        return x
+    # Ours leaves the first two axes alone, so a channels-last image goes in channels first.
+    order = (0, 2, 3, 1) if len(shape) == 4 and 1 in changed and 3 not in changed else None
+    spatial = [axis for axis in each if (order[axis] if order else axis) >= 2]
+    if not set(changed) <= set(spatial):
+        fixed([size for axis in changed for size in (each[axis], same[axis])])
+        raise Error(f"resizes axis {changed[0]}, and only spatial axes are supported")
+    target = tuple(each[axis] for axis in spatial)
+    if key == "size" and not all(map(writable, target)):
+        ratios = [each[axis] // shape[axis] for axis in spatial]
+        if all(each[a] == r * shape[a] and isinstance(r, int) for a, r in zip(spatial, ratios, strict=True)):
+            key, target = "scale", tuple(ratios)
+    if key == "scale":
+        target = shortest_f32(target[0] if len(set(target)) == 1 else target)
+    attributes = {
+        key: target,
+        "mode": None if mode == "nearest" else mode,
+        "coordinates": None
+        if coordinate_transformation_mode == "half_pixel"
+        else coordinate_transformation_mode,
+        "rounding": None if mode == "linear" or nearest_mode == "round_prefer_floor" else nearest_mode,
+    }
+    if mode == "linear":
+        floats(x)
+    return replace(kept(b, x, "resize", b.operand(x, order), **attributes), order=order)
+
+
+def _upsample(
+    b: Builder, x: Tensor, scales: Tensor, *, mode: Literal["nearest", "linear"] = "nearest"
+) -> Tensor:
+    return _resize(
+        b, x, scales, scales, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode="floor"
+    )
+
+
+RULES: dict[str, Rule] = {
+    "Gather": _gather,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Split": _split,
+    "Upsample": _upsample,
+}

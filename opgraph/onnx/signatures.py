@@ -1,0 +1,74 @@
+"""Calls a rule for a node. The rule's signature says what it supports, so nothing is silently ignored.
+
+After the builder, positional parameters are the node's inputs, and keyword-only ones its attributes. An input
+that older opsets had as an attribute may still come as one. A parameter named `outputs` gets their number.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.onnx.builder import Builder
+from opgraph.onnx.model import Operation
+from opgraph.onnx.tensors import Known, Tensor
+
+Ints: TypeAlias = tuple[int, ...]
+Rule: TypeAlias = Callable[..., Any]
+
+
+def screen(rule: Rule, operation: Operation) -> None:
+    """Refuses what can be seen in the node alone, without its operands."""
+    parameters = _parameters(rule)
+    for key, value in operation.attributes.items():
+        if key not in parameters or key == "outputs":
+            raise Error(f"the attribute {key} is not supported")
+        kind = parameters[key].annotation
+        if parameters[key].kind != inspect.Parameter.KEYWORD_ONLY:
+            kind = int | float | tuple
+        if not _fits(value, kind):
+            takes = f"it takes {', '.join(map(str, get_args(kind)))}" if get_origin(kind) is Literal else None
+            raise Error(f"{key}={str(value)[:60]} is not supported", hint=takes)
+
+
+def apply(rule: Rule, b: Builder, operation: Operation, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """The node's outputs, or the first few."""
+    parameters = _parameters(rule)
+    places = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
+    variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
+    if len(inputs) > len(places) and not variadic:
+        raise Error(f"has {len(inputs)} inputs, and takes at most {len(places)}")
+    given: dict[str, Any] = {name: x for name, x in zip(places, inputs, strict=False) if x is not None}
+    for key, value in operation.attributes.items():
+        array = np.asarray(value, np.float32 if isinstance(value, float) else None) if key in places else None
+        given[key] = value if array is None else Known(array)
+    if "outputs" in parameters:
+        given["outputs"] = len(operation.outputs)
+    for name, parameter in parameters.items():
+        if parameter.kind != parameter.VAR_POSITIONAL and name not in given:
+            if parameter.default is parameter.empty:
+                raise Error(f"lacks {name}")
+            given[name] = parameter.default
+    result = rule(b, *[given.pop(name) for name in places], *inputs[len(places) :], **given)
+    return result if isinstance(result, list) else [result]
+
+
+@cache
+def _parameters(rule: Rule) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(rule, eval_str=True).parameters.items())[1:])
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return isinstance(value, int | float | str) and value in get_args(kind)
+    if get_origin(kind) in (Union, UnionType):
+        return any(_fits(value, part) for part in get_args(kind) if part is not NoneType)
+    if get_origin(kind) is tuple:
+        return isinstance(value, tuple) and all(isinstance(item, int) for item in value)
+    return isinstance(value, kind)

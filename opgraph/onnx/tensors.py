@@ -1,0 +1,97 @@
+"""What the importer knows about each ONNX tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.sizes import Size, Symbolic, names_in
+from opgraph.types import FLOATS, NUMPY_NAMES
+
+Order: TypeAlias = tuple[int, ...]
+CHANNELS_LAST = (0, 2, 3, 1)
+_DTYPES = {long: name for name, long in NUMPY_NAMES.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """A constant. One that was computed from shapes may hold named sizes, in an array of objects."""
+
+    array: np.ndarray
+    name: str = ""
+
+    @property
+    def dtype(self) -> str:
+        return _DTYPES.get(self.array.dtype.name, self.array.dtype.name)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor that the graph's value `name` holds. `dtype` is the tensor's, which the value's need not be.
+
+    A float tensor is the real numbers that the value stands for, so DequantizeLinear needs no node. Any other
+    is the value as it is stored, whatever its scale.
+
+    With `order`, the tensor is `transpose(name, order)`. That waits until an op needs it, and by then another
+    transpose has usually undone it.
+    """
+
+    name: str
+    dtype: str
+    order: Order | None = None
+
+
+Tensor: TypeAlias = Known | Value
+
+
+class NeedsNumbers(Error):
+    """An op needs the values of named sizes."""
+
+    def __init__(self, *sizes: Size) -> None:
+        self.names = names_in(*sizes)
+        first = min(self.names)
+        message = f"needs a number for the free size {', '.join(sorted(self.names))}"
+        super().__init__(message, hint=f"--dim {first}=SIZE, or dims=, fixes it")
+
+
+def fixed(sizes: Sequence[Size]) -> tuple[int, ...]:
+    if names_in(*sizes):
+        raise NeedsNumbers(*sizes)
+    return tuple(size for size in sizes if isinstance(size, int))
+
+
+def numeric(array: np.ndarray) -> np.ndarray:
+    """`array`, if it holds no named size."""
+    if array.dtype != object:
+        return array
+    fixed([size for size in array.flat if isinstance(size, Symbolic)])
+    return np.array(array.tolist())
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def inverse(order: Order) -> Order:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def floats(*tensors: Tensor) -> str:
+    """The dtype of the first of `tensors`, which must all be floats."""
+    for tensor in tensors:
+        if tensor.dtype not in FLOATS:
+            raise Error(f"takes {', '.join(FLOATS)}, not {tensor.dtype}")
+    return tensors[0].dtype
+
+
+def writable(size: Size) -> bool:
+    """Whether a graph file can spell `size`: a number, a name or a product of them."""
+    if isinstance(size, int):
+        return True
+    return len(size.terms) == 1 and all(isinstance(factor, str) for factor in size.terms[0][0])

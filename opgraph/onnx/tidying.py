@@ -1,0 +1,121 @@
+"""Makes an imported graph one that a person can read: a statement for each step, and short names."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.check import check
+from opgraph.ir import Graph, Node, Param
+from opgraph.lowering.fusion import Group, fuse
+from opgraph.onnx.naming import renamed
+from opgraph.ops import OPS
+from opgraph.quantizer.naming import name_by_step
+from opgraph.syntax.spelling import is_bare
+
+IN_TEXT = 8  # a param of at most so many elements is written in the graph itself
+
+# What exporters and quantizers append to a name, and the parts of one that say only which op it is.
+_SUFFIX = re.compile(
+    r"(_(quantized|dequant|prequant|(Deq|Q)uantizeLinear(_Output|_Input)?|output_\d+)|(__|:|~)\d+|\.transposed)+$"
+)
+_OP = re.compile(r"([A-Z][A-Za-z]+(\dD)?|onnx::\w+|const_fold_opt|weight|bias|kernel|depthwise|y)")
+_ATEN = ("addmm", "cat", "conv2d", "convolution", "getitem", "hardtanh", "max_pool2d", "val", "view")
+_ROUNDINGS = ("quantize", "requantize", "dequantize", "cast")
+_ROLES = {"bias": ("bias",), "batch_norm": ("gain", "shift", "mean", "var")}
+
+
+def tidy(graph: Graph, keep_names: bool = False) -> Graph:
+    """The same arithmetic. With `keep_names`, only the values inside a step lose their names."""
+    graph = name_by_step(graph if keep_names else renamed(graph, _short_names(graph)))
+    return check(replace(graph, params=tuple(map(_in_text, graph.params))))
+
+
+def _in_text(param: Param) -> Param:
+    assert param.data is not None
+    numbers = param.data.astype(np.float64).ravel()
+    small = numbers.size <= IN_TEXT and np.isfinite(numbers).all()
+    return replace(param, value=tuple(numbers.tolist())) if small else param
+
+
+def _short_names(graph: Graph) -> dict[str, str]:
+    """A step is named after its layer, if the model's names tell that, and its params after the step."""
+    params = {param.name for param in graph.params}
+    groups = fuse(graph)
+    layers = [_layer(group, params) for group in groups]
+    roots = Counter(layer[0] for layer in layers if len(layer) > 1)
+    if len(roots) == 1 and roots.total() > len(groups) // 2:  # the model's own name
+        layers = [layer[1:] if len(layer) > 1 else layer for layer in layers]
+
+    names = {value.name: value.name for value in graph.inputs}
+    names |= {output.value: output.value for output in graph.outputs if output.value == output.name}
+    taken, counts = {*names, *(output.name for output in graph.outputs)}, Counter[str]()
+
+    def free(wish: str, numbered: bool = False) -> str:
+        name = wish
+        while numbered or name in taken:
+            counts[wish] += 1
+            name, numbered = f"{wish}{'_' * wish[-1].isdigit()}{counts[wish]}", False
+        taken.add(name)
+        return name
+
+    def call(value: object, wish: str) -> None:
+        if isinstance(value, str) and value in params and value not in names:
+            names[value] = free(wish)
+            for role in ("scale", "zero_point"):
+                call(getattr(graph.types[value], role), f"{names[value]}_{role}")
+
+    # Products go first: the steps around one often have its layer in their names too.
+    for group, layer in sorted(zip(groups, layers, strict=True), key=lambda pair: not _is_product(pair[0])):
+        last, op, step = group.nodes[-1], (group.head or group.nodes[0]).op, ".".join(layer)
+        if not layer or (op in _ROUNDINGS and step != last.name):
+            step = free(op, numbered=True)
+        elif step != last.name or last.name not in names:
+            step = free(f"{step}.{op}" if step in taken else step)
+        names.setdefault(last.name, step)
+        for node in group.nodes:
+            names.setdefault(node.name, free(f"{step}~"))
+            for operand, role in zip(node.operands, _roles(node), strict=False):
+                call(operand, f"{step}.{role}")
+            for role in ("scale", "zero_point"):
+                call(node.attributes.get(role), f"{step}.{role}")
+    for name in sorted(params):
+        call(name, "constant")
+    return names
+
+
+def _is_product(group: Group) -> bool:
+    return bool(group.head and len(group.head.reads) == 2 and OPS[group.head.op].fusion == "head")
+
+
+def _roles(node: Node) -> tuple[str, ...]:
+    if node.op in _ROLES:
+        return ("x", *_ROLES[node.op])
+    return ("x", "weight") if OPS[node.op].fusion == "head" else (node.op,) * len(node.operands)
+
+
+def _layer(group: Group, params: set[str]) -> list[str]:
+    """The parts of the first name, among the step's values and params, that tells more than an op."""
+    last = group.nodes[-1].name
+    if not _SUFFIX.search(last) and _tells(last):
+        return last.split(".")
+    weights = [name for node in group.nodes for name in node.reads if name in params]
+    for name in (*weights, *(node.name for node in group.nodes)):
+        parts: list[str] = []
+        for part in _SUFFIX.sub("", name.partition(";")[0]).strip("/").split("/"):
+            words = part.split(".")  # PyTorch writes /layer1/layer1.0/conv1
+            parts += words[1:] if parts[-1:] == words[:1] and len(words) > 1 else words
+        parts[-1] = re.sub(r"^([A-Z][A-Za-z]+(\dD)?|kernel)_\d+$", r"\1", parts[-1])
+        while parts and _OP.fullmatch(parts[-1]):
+            parts.pop()
+        if _tells(".".join(parts)):
+            return parts
+    return []
+
+
+def _tells(name: str) -> bool:
+    counted = re.sub(r"_\d+$", "", name)
+    return is_bare(name) and len(name) <= 48 and not (_OP.fullmatch(name) or counted in (*OPS, *_ATEN))
