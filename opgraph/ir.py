@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,11 @@ class Graph:
     types: Mapping[str, TensorType] = field(default_factory=dict, compare=False, repr=False)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False, repr=False)
     conditions: tuple[Condition, ...] = field(default=(), compare=False, repr=False)
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        """The nodes by name."""
+        return {node.name: node for node in self.nodes}
 
     def _repr_svg_(self) -> str | None:
         """How a notebook shows it."""

@@ -29,7 +29,7 @@ class Box:
 
 
 def plan_boxes(plan: Plan, profile: Profile | None = None) -> list[Box]:
-    graph, nodes = plan.graph, {node.name: node for node in plan.graph.nodes}
+    graph, nodes = plan.graph, plan.graph.producers
     boxes = _Boxes(graph)
     times = _times(profile) if profile else {}
     for step in plan.steps:
