@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -58,7 +59,10 @@ class Error(Exception):
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     """A hint that names the nearest of `known`, if any is near."""
     by_lower = {other.lower(): other for other in known}
-    near = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    plain = unicodedata.normalize("NFKC", name).lower()  # full-width letters and the like
+    if plain != plain.strip() and plain.strip() in by_lower:
+        return f"did you mean {by_lower[plain.strip()]}, with no spaces around it?"
+    near = difflib.get_close_matches(plain, by_lower, n=1)
     return f"did you mean {by_lower[near[0]]}?" if near else None
 
 

@@ -12,21 +12,34 @@ from typing import BinaryIO
 from opgraph.errors import Error, Place
 
 
+def place_of(path: str | os.PathLike[str]) -> Place:
+    """A file that a caller has named, as errors give it. Refuses what cannot be a path."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"a path must be a str or a Path, not {type(path).__name__}")
+    place = Place(os.fsdecode(path))
+    if "\0" in place.file:
+        raise Error("is not a file name: it holds a null character", place)
+    return place
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` if the block ends well."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    place = place_of(path)
+    target = Path(os.path.realpath(place.file))
+    if os.path.exists(target) and not os.path.isfile(target):  # a rename would destroy a device or a pipe
+        raise Error(f"cannot write: it is {'a folder' if target.is_dir() else 'not a regular file'}", place)
+    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "xb") as file:
+            with suppress(OSError):  # there is no old file, or the file system has no permissions
+                draft.chmod(target.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            draft.chmod(target.stat().st_mode)
         os.replace(draft, target)
     except OSError as error:
-        raise Error(f"cannot write: {error.strerror or error}", Place(os.fspath(path))) from None
+        raise Error(f"cannot write: {error.strerror or error}", place) from None
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -227,3 +227,10 @@ def test_files_as_people_save_them(tmp_path, way, form):
     assert repr((found.params[0].type, found.types)) == repr((expected.params[0].type, expected.types))
     assert found == expected
     assert found.folder == tmp_path
+
+
+def test_json_keys_may_come_in_any_order():
+    text = resources.path("graphs/conv_pool.json").read_text(encoding="utf-8")
+    backwards = json.loads(text, object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    found, expected = opgraph.parse(json.dumps(backwards)), opgraph.parse(text)
+    assert (found.nodes, found.outputs, found.types) == (expected.nodes, expected.outputs, expected.types)

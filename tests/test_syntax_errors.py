@@ -7,7 +7,9 @@ import pytest
 import opgraph
 from opgraph.ops import OPS
 from opgraph.syntax import from_json
-from opgraph.syntax.source import MAX_BYTES
+from opgraph.syntax.parser import lex
+from opgraph.syntax.source import MAX_BYTES, Source
+from opgraph.syntax.tokens import rough_count, statements
 
 FOLDER = Path(__file__).parent / "errors"
 PRELUDE, *RULES = (FOLDER / "rules.txt").read_text(encoding="utf-8").strip().split("\n\n")
@@ -81,12 +83,29 @@ LIMITS = {
     "at most 8 names": lambda: blocks(40, "{b}(x, n*n)"),
     "lists nest at most two deep": lambda: blocks(40, "{b}(x, [n, n])"),
     "stopped after 100 errors": lambda: "opgraph 1\n" + "?\n" * 100_000,
+    "g.og: stopped after 100 errors": lambda: '{"opgraph": 1, "nodes": [' + "1, " * 1000 + "1]}",
+    # With no line number, as these are refused before they are parsed.
+    "g.og: with its blocks inlined": lambda: "opgraph 1\ngraph g {" + "\nv = relu(x)" * 100_001,
+    "g.og: with its blocks inlined, the": lambda: "opgraph 1\ngraph g {\ny = x" + " |> relu" * 200_000,
 }
 
 
 @pytest.mark.parametrize("message", LIMITS)
 def test_limits(message):
     assert message in str(refusal(LIMITS[message]()))
+
+
+def test_the_rough_count_passes_over_names_comments_and_types():
+    text = """opgraph 1
+      input "f(x) |> g": i8[2](scale=1)  # y = f(x) |> g
+      y = add(relu(x), 1) |> clip(0, 1) |> tanh
+      output y"""
+    assert (rough_count(text, 100), rough_count(text, 2)) == (3 + 4, 3)
+
+
+def test_a_line_of_nonsense_is_not_read_to_its_end():
+    tokens = lex(Source("opgraph 1\n" + "?" * 10_000, "g.og"))
+    assert [len(statement) for statement in statements(tokens)] == [2, 101]
 
 
 @pytest.mark.parametrize(

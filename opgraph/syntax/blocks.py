@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from opgraph.errors import Diagnostic, Error
 from opgraph.ops import OPS
 from opgraph.syntax import tree
-from opgraph.syntax.source import MAX_EXPANSION, Source
+from opgraph.syntax.source import MAX_EXPANSION, Source, too_many_statements
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,9 @@ def check_expansion(graph: tree.Body, blocks: dict[str, Block], source: Source) 
     for name in order:
         size = len(blocks[name].statements) + len(calls[name]) + sum(sizes[c.callee] for c in uses[name])
         sizes[name] = min(size, MAX_EXPANSION + 1)
-    if (
-        len(graph.statements) + sum(1 + sizes.get(c.callee, 0) for c in _calls(graph.statements))
-        > MAX_EXPANSION
-    ):
-        message = (
-            f"with its blocks inlined, the graph is past the limit of {MAX_EXPANSION} statements and calls"
-        )
-        raise Error(message, source.place(graph.name.at))
+    size = len(graph.statements) + sum(1 + sizes.get(c.callee, 0) for c in _calls(graph.statements))
+    if size > MAX_EXPANSION:
+        raise too_many_statements(source.place(graph.name.at))
 
 
 def _calls(statements: list[tree.Statement]) -> list[tree.Call]:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import json
+import re
+
 from lark import Token
 
+from opgraph.errors import printable
 from opgraph.syntax import spelling
 from opgraph.syntax.parser import lex
 from opgraph.syntax.source import Source
 from opgraph.syntax.tokens import CLOSERS, OPENERS, statements
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # they could drive the terminal
 
 
 def format_text(source: Source) -> str:
@@ -63,10 +69,11 @@ class _Page:
         self.line, self.commented = token.line or 0, token.type == "COMMENT"
 
     def comment(self, token: Token, level: int) -> None:
+        text = _CONTROLS.sub(lambda found: printable(found[0]), token.rstrip())
         if token.line == self.line:
-            self.extend(token, f"  {token.rstrip()}")
+            self.extend(token, f"  {text}")
         else:
-            self.start(token, token.rstrip(), level)
+            self.start(token, text, level)
 
 
 def _gap(before: Token, token: Token, depth: int) -> str:
@@ -79,6 +86,8 @@ def _gap(before: Token, token: Token, depth: int) -> str:
 
 def _respelled(token: Token, before: Token | None, after: Token | None, declared: set[str]) -> str:
     """`relu` for `RELU` and `i8` for `int8`, unless the first line of a block has `declared` the name."""
+    if token.type == "STRING" and not token.isprintable():
+        return spelling.quoted(json.loads(token))
     if token.type != "NAME" or before is None or before.type in ("_GRAPH", "_BLOCK"):
         return str(token)
     text = str(token)

@@ -17,7 +17,7 @@ from opgraph.sizes import named
 from opgraph.syntax import spelling
 from opgraph.syntax.json_source import Document, Path
 from opgraph.syntax.schema import NODE_KEYS, outline_schema
-from opgraph.syntax.source import check_version
+from opgraph.syntax.source import MAX_SYNTAX_ERRORS, check_version, too_many_errors
 from opgraph.types import TensorType
 
 Part = TypeVar("Part")
@@ -43,10 +43,10 @@ def read_json_form(document: Document) -> Graph:
     for error in _validator().iter_errors(root):
         reader.faults += _explain(error, document)
         reader.refused.add(tuple(error.absolute_path)[:2])
+        if len(reader.faults) >= MAX_SYNTAX_ERRORS:
+            raise Error([*_in_order(reader.faults[:MAX_SYNTAX_ERRORS]), too_many_errors(document.file)])
     if any(len(path) < 2 or path[0] == "dims" for path in reader.refused):
-        raise Error(
-            sorted(reader.faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
-        )
+        raise Error(_in_order(reader.faults))
     dims = root.get("dims", {})
     for name, default in dims.items():
         if fault := spelling.size_fault(name, default):
@@ -62,6 +62,10 @@ def read_json_form(document: Document) -> Graph:
         place=document.place(),
     )
     return check(graph, reader.faults, reader.broken)
+
+
+def _in_order(faults: list[Diagnostic]) -> list[Diagnostic]:
+    return sorted(faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
 
 
 class _Reader:

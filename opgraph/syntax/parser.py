@@ -13,8 +13,17 @@ from lark import Lark, Token, Transformer, UnexpectedToken, v_args
 
 from opgraph.errors import Diagnostic, Error, Place, did_you_mean
 from opgraph.syntax import spelling, tree
-from opgraph.syntax.source import MAX_NESTING, MAX_SYNTAX_ERRORS, VERSION, Source, check_version
-from opgraph.syntax.tokens import CLOSERS, KEYWORDS, OPENERS, statements
+from opgraph.syntax.source import (
+    MAX_EXPANSION,
+    MAX_NESTING,
+    MAX_SYNTAX_ERRORS,
+    VERSION,
+    Source,
+    check_version,
+    too_many_errors,
+    too_many_statements,
+)
+from opgraph.syntax.tokens import CLOSERS, KEYWORDS, OPENERS, rough_count, statements
 
 _EXPECTED = {
     "NAME": "a name",
@@ -56,20 +65,19 @@ def lex(source: Source) -> Any:
 
 
 def parse_file(source: Source) -> File:
+    if rough_count(source.text, MAX_EXPANSION) > MAX_EXPANSION:  # parsing this much would take seconds
+        raise too_many_statements(Place(source.file))
     reader = _Reader(source)
     for index, tokens in enumerate(statements(lex(source))):
         if index == 0 and tokens[0].type != "_OPGRAPH":
-            hint = "or with {, if it is JSON"
+            fenced = source.text.startswith("```", _start(tokens[0]))
+            hint = "take out Markdown's ``` lines" if fenced else "or with {, if it is JSON"
             reader.fault(f"a graph file starts with the line: opgraph {VERSION}", _start(tokens[0]), hint)
-            if tokens[0].type not in (
-                "_GRAPH",
-                "_BLOCK",
-            ):  # some other kind of file, of which no more need be said
+            if tokens[0].type not in ("_GRAPH", "_BLOCK"):  # another kind of file: no more need be said
                 raise Error(reader.file.faults)
         reader.read(tokens, first=index == 0)
         if len(reader.file.faults) >= MAX_SYNTAX_ERRORS:
-            note = Diagnostic(f"stopped after {MAX_SYNTAX_ERRORS} errors", Place(source.file))
-            raise Error([*reader.file.faults, note])
+            raise Error([*reader.file.faults, too_many_errors(source.file)])
     reader.expect_closed()
     if not reader.has_graph and not reader.file.faults:
         message = "has no graph" if source.text.strip() else "is empty"

@@ -6,14 +6,18 @@ import bisect
 import itertools
 import json
 import os
+import re
 
-from opgraph.errors import Error, Place
+from opgraph.errors import Diagnostic, Error, Place
+from opgraph.files import place_of
 
 VERSION = 1
 MAX_BYTES = 16 * 2**20
 MAX_NESTING = 64  # of brackets, and of calls once blocks are inlined
 MAX_EXPANSION = 200_000  # statements and calls once blocks are inlined
 MAX_SYNTAX_ERRORS = 100
+
+_JSON_START = re.compile(r"(?>\s+|(?://|#)[^\n]*|/\*.*?\*/)*+[{\[]", re.DOTALL)
 
 
 class Source:
@@ -29,7 +33,8 @@ class Source:
 
     @property
     def is_json(self) -> bool:
-        return self.text.lstrip()[:1] in ("{", "[")
+        """A comment does not hide the form, so that the JSON reader can say that it allows none."""
+        return _JSON_START.match(self.text) is not None
 
     def place(self, offset: int, pointer: str | None = None, within: tuple[str, ...] = ()) -> Place:
         line = bisect.bisect_right(self._starts, offset)
@@ -39,7 +44,7 @@ class Source:
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with or without a byte-order mark."""
-    file = os.fspath(path)
+    file = place_of(path).file
     try:
         with open(path, "rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -68,6 +73,15 @@ def check_version(version: object, place: Place) -> None:
         message = f"this is version {version} of the language, and this opgraph reads version {VERSION}"
         raise Error(message, place, "upgrade opgraph")
     raise Error(f"the version must be the number {VERSION}", place)
+
+
+def too_many_errors(file: str) -> Diagnostic:
+    return Diagnostic(f"stopped after {MAX_SYNTAX_ERRORS} errors", Place(file))
+
+
+def too_many_statements(place: Place) -> Error:
+    limit = f"the limit of {MAX_EXPANSION} statements and calls"
+    return Error(f"with its blocks inlined, the graph is past {limit}", place)
 
 
 def _too_large(file: str) -> Error:

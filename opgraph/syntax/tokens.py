@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from lark import Token
 
-from opgraph.syntax.source import MAX_NESTING
+from opgraph.syntax.source import MAX_NESTING, MAX_SYNTAX_ERRORS
 
 OPENERS, CLOSERS = ("(", "["), (")", "]")
 KEYWORDS = {
@@ -20,21 +21,35 @@ KEYWORDS = {
     "return": "RETURN",
 }
 
+_NOT_CODE = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|#[^\n]*')
+_COUNTED = re.compile(
+    r"\n[ \t]*+(?:(?:input|param|output|return)[ \t]|[\w.]++[ \t]*+=)"  # a statement
+    r"|\|>[ \t]*+[\w.]*+\(?"  # a stage of a pipe
+    r"|\((?<=\w\()"  # any other call
+)
+
+
+def rough_count(text: str, most: int) -> int:
+    """About how many statements and calls `text` holds, counted no further than just past `most`."""
+    code = _NOT_CODE.sub("_", text)
+    return sum(1 for _ in islice(_COUNTED.finditer(code), most + 1))
+
 
 def statements(tokens: Iterable[Token]) -> Iterator[list[Token]]:
     """Each statement's tokens, without spaces and comments, and with its keywords marked."""
     current: list[Token] = []
-    depth = 0
+    depth = strays = 0
     for token in tokens:
         if token.type in ("SPACE", "COMMENT", "NEWLINE"):
             continue
         if current and _starts_statement(current, token, depth):
             yield _marked(current)
-            current, depth = [], 0
+            current, depth, strays = [], 0, 0
         current.append(token)
         depth += (token.value in OPENERS) - (token.value in CLOSERS)
-        if depth > MAX_NESTING:  # the parser refuses this much, so the rest need not be read
-            break
+        strays += token.type == "STRAY"
+        if depth > MAX_NESTING or strays > MAX_SYNTAX_ERRORS:
+            break  # the parser refuses this much, so the rest need not be read
     if current:
         yield _marked(current)
 
