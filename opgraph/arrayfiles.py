@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from opgraph.errors import Error, Place
-from opgraph.files import replacing
+from opgraph.files import place_of, replacing
 from opgraph.types import numpy_dtype
 
 _SAFETENSORS = {
@@ -41,7 +41,7 @@ def array_names(path: str | os.PathLike[str]) -> list[str]:
 
 
 def _read(path: str | os.PathLike[str], wanted: Callable[[str], object]) -> dict[str, np.ndarray]:
-    place = Place(os.fspath(path))
+    place = place_of(path)
     try:
         with open(path, "rb") as file:
             start = file.read(64)
@@ -63,7 +63,8 @@ def _read(path: str | os.PathLike[str], wanted: Callable[[str], object]) -> dict
 
 def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
     """Writes a .safetensors or .npz file, by the suffix, atomically. The same arrays give the same bytes."""
-    suffix, place = Path(path).suffix.lower(), Place(os.fspath(path))
+    place = place_of(path)
+    suffix = Path(place.file).suffix.lower()
     if suffix not in (".safetensors", ".npz"):
         raise Error("arrays are written to a .safetensors or .npz file", place)
     plain = {name: np.asarray(array) for name, array in arrays.items()}

@@ -52,9 +52,10 @@ _memory: Recent[tuple[Path, str], bytes] = Recent(256 << 20, len)
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("OPGRAPH_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opgraph"
+    """The cache folder. For a user with no home it is one that cannot be made, so nothing is stored."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "opgraph")
+    chosen = os.path.expanduser(os.environ.get("OPGRAPH_CACHE") or usual)
+    return Path(os.devnull, "opgraph") if chosen.startswith("~") else Path(chosen)
 
 
 def key_of(kind: str, *parts: object) -> str:
@@ -81,7 +82,7 @@ class Cache:
             stored = (self.folder / key).read_bytes()
         except OSError:
             return None
-        if hashlib.sha256(stored[32:]).digest() != stored[:32]:
+        if _checksum(key, stored[32:]) != stored[:32]:
             log.debug("cache entry %s is damaged, and will be rebuilt", key)
             return None
         return _memory.put((self.folder, key), stored[32:])
@@ -100,6 +101,11 @@ class Cache:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
                 with replacing(self.folder / key) as file:
-                    file.write(hashlib.sha256(value).digest() + value)
+                    file.write(_checksum(key, value) + value)
             except (OSError, Error) as error:
                 log.debug("cannot write the cache: %s", error)
+
+
+def _checksum(key: str, value: bytes) -> bytes:
+    """It covers the key, so that an entry which lands under another's name counts as damaged."""
+    return hashlib.sha256(f"{key}\n".encode() + value).digest()

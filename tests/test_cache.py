@@ -89,6 +89,12 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, folder, new_process):
     assert new_process().get("key") == b"again"
 
 
+def test_an_entry_under_another_name_is_a_miss(folder, new_process):
+    store("key", b"value")
+    (folder / "key").rename(folder / "other")
+    assert new_process().get("other") is None
+
+
 @pytest.mark.parametrize("blocked", ["folder", "entry"])
 def test_a_disk_that_refuses_leaves_the_entry_in_memory(blocked, folder, new_process):
     if blocked == "folder":  # permissions would not stop root
@@ -115,3 +121,14 @@ def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", "")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert cache.folder() == tmp_path / ".cache/opgraph"
+    monkeypatch.setenv("OPGRAPH_CACHE", "~/mine")
+    assert cache.folder() == tmp_path / "mine"
+
+
+def test_a_user_with_no_home_gets_no_folder_called_tilde(monkeypatch, tmp_path):
+    for name in ("OPGRAPH_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # as in a container that runs under any number
+    monkeypatch.chdir(tmp_path)
+    assert store("key", b"value").kept == {"key": b"value"}
+    assert not list(tmp_path.iterdir())
