@@ -70,6 +70,8 @@ def read(path: Path, frame: Frame) -> np.ndarray:
     try:
         # Pillow warns of oddities that it gets past, such as damaged EXIF data.
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            if file.format == "EPS":  # whatever its suffix; Pillow would run it through Ghostscript
+                raise Error("is a PostScript program, which opgraph never runs", Place(str(path)))
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
                 image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

@@ -17,7 +17,7 @@ import numpy as np
 
 from opgraph.check import check
 from opgraph.errors import Error, Place
-from opgraph.files import replacing
+from opgraph.files import place_of, replacing
 from opgraph.plan import Plan
 from opgraph.planrecords import Contents, Extent, decode_object, encode
 from opgraph.sizes import concrete, names_in
@@ -43,9 +43,12 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
         file.write(digest.digest())
 
 
-def load(path: str | os.PathLike[str]) -> Plan:
-    """The plan in an .ogp file. A file that was cut or altered is refused."""
-    place = Place(os.fspath(path))
+def load(path: str | os.PathLike[str], *, gpu_code: bool = True) -> Plan:
+    """The plan in an .ogp file. A file that was cut or altered is refused.
+
+    The file may carry GPU code, which an engine will run. With `gpu_code=False` that is left out.
+    """
+    place = place_of(path)
     data = _read(path, place)
     _, version, length = _FRAME.unpack(data[: _FRAME.size].data)
     if version > VERSION:
@@ -56,6 +59,7 @@ def load(path: str | os.PathLike[str]) -> Plan:
         contents = json.loads(header, object_hook=decode_object)
         if version < 1 or not isinstance(contents, Contents):
             raise ValueError("it holds no plan")
+        contents = contents if gpu_code else replace(contents, cache={})
         return _plan(contents, data[_aligned(_FRAME.size + length) :])
     except (Error, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         reason = f"nothing is called {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]

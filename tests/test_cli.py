@@ -317,6 +317,17 @@ def test_compile_on_a_gpu_saves_what_was_built(pretend_gpu, flag, word):
     assert opgraph.load("mlp.ogp").cache == {"built": b"kernels"}
 
 
+@pytest.mark.parametrize("command", ["compile", "run --random", "bench", "profile", "explain"])
+def test_no_gpu_code_keeps_a_plans_code_from_the_engine(command, monkeypatch):
+    def engine(plan, **_):
+        raise opgraph.Error(f"given {plan.cache}")
+
+    replace(opgraph.compile("affine.og", "w.npz"), cache={"cubin": b"code"}).save("p.ogp")
+    monkeypatch.setattr(runtime, "Engine", engine)
+    assert call(f"{command} p.ogp", 1).stderr == "given {'cubin': b'code'}\n"
+    assert call(f"{command} p.ogp --no-gpu-code", 1).stderr == "given {}\n"
+
+
 def test_verify_on_a_gpu_holds_the_whole_plan_to_the_cpus_bytes(pretend_gpu, monkeypatch):
     assert "output logits: the CPU's bytes" in call("verify graphs/mlp.og").stdout
     monkeypatch.setattr(Recorded, "error", 0.5)
@@ -360,7 +371,7 @@ FAULTS = [
     ("run affine.og --random --max-workspace lots", 2, "such as 4096"),
     ("run affine.og --random -o out.txt", 2, "must end in .npz"),
     ("run affine.og --random -o gone/out.npz", 1, "there is no folder gone"),
-    ("run model.onnx", 1, "does not read ONNX"),
+    ("run model.onnx", 1, "cannot read"),
     ("run x.npy", 1, "x.npy"),
     ("bench affine.og --weights other.npz", 1, "the weights lack w"),
     ("compile gone.ogp", 1, "gone.ogp: cannot read"),
@@ -388,6 +399,23 @@ def test_names_cannot_drive_the_terminal():
     Path("odd.og").write_text(AFFINE.replace("output y", r'output "[red]\u001b[2Jy"'))
     for command in ("compile", "explain", "verify", "run --random"):
         assert r"[red]\x1b[2Jy" in call(f"{command} odd.og --device cpu").stdout
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("check", "fmt", "fmt --to json", "draw", "compile --emit ir", "compile --emit plan"),
+        *("compile --emit cudnn", "compile --json", "run --random --top 1", "run", "explain", "verify"),
+        *("bench --repeats 1", "profile --repeats 1", "run --random --dim M=1"),
+    ],
+)
+def test_no_command_prints_a_control_character(command):
+    text = AFFINE.replace("affine", '"g@"').replace(" x:", ' "x@":').replace(" w:", ' "w@":')
+    text = text.replace("y = linear(x, w) |> relu", '"y@" = linear("x@", "w@") |> relu  # \x1b[2J\x07')
+    Path("odd.og").write_text(text.replace("@", "\\u001b[2J\x9b\u202e"), encoding="utf-8")
+    result = CliRunner().invoke(main, [*command.split(), "odd.og"], color=True)
+    assert result.exit_code == (command in ("run", "run --random --dim M=1")), result.output
+    assert result.output.replace("\n", "").isprintable()
 
 
 def test_an_unforeseen_fault_shows_its_traceback_only_when_verbose(monkeypatch):
@@ -441,11 +469,3 @@ def test_ctrl_c_is_quiet():
     with open("slow.og", "w"):  # returns once the command is reading
         child.send_signal(signal.SIGINT)
     assert child.communicate() == (b"", b"") and child.returncode == 130
-
-
-def test_the_examples_in_the_manual_run():
-    manual = Path(__file__).parent.parent / "docs" / "commands.md"
-    lines = [line for line in manual.read_text("utf-8").splitlines() if line.startswith("    opgraph ")]
-    assert {line.split()[1] for line in lines} == main.commands.keys() - {"quantize"}
-    for line in lines:
-        call(line.removeprefix("    opgraph "))

@@ -80,6 +80,12 @@ def test_bad_files_are_named(tmp_path):
         photos.read(path, RGB)
 
 
+def test_postscript_is_not_run_whatever_its_suffix(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "photo.jpg", "EPS")
+    with pytest.raises(opgraph.Error, match=r"photo\.jpg: is a PostScript program"):
+        photos.read(tmp_path / "photo.jpg", RGB)
+
+
 def test_without_pillow_the_message_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(opgraph.Error, match=r"opgraph\[photos\]"):

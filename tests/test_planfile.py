@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import pickle
 import struct
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
@@ -62,6 +63,28 @@ def test_version_1_files_still_run(suffix, device):
 
 def test_the_version_1_plan_keeps_its_cache():
     assert opgraph.load(FILES / "version1.ogp").cache == {"k": b"v"}
+
+
+def test_a_plan_loads_without_its_gpu_code():
+    whole, bare = opgraph.load(FILES / "version1.ogp"), opgraph.load(FILES / "version1.ogp", gpu_code=False)
+    assert_same(bare, replace(whole, cache={}))
+
+
+@pytest.mark.parametrize("suffix", ["og", "json", "ogp"])
+def test_plans_and_graphs_pickle(suffix):
+    plan = opgraph.compile(FILES / f"version1.{suffix}")
+    copy = pickle.loads(pickle.dumps(plan))
+    assert_same(copy, plan)
+    image = {"image:0": np.arange(8, dtype=np.uint8).reshape(1, 4, 2, 1)}
+    again = opgraph.compile(pickle.loads(pickle.dumps(plan.graph)))
+    for each in (copy, again):
+        np.testing.assert_equal(runtime.execute(each, image, "cpu"), runtime.execute(plan, image, "cpu"))
+
+
+def test_an_error_pickles_with_its_places():
+    with pytest.raises(opgraph.Error) as caught:
+        opgraph.parse("opgraph 1\ngraph g {\noutput y = rleu(x)\n}")
+    assert pickle.loads(pickle.dumps(caught.value)).diagnostics == caught.value.diagnostics
 
 
 @pytest.mark.parametrize(

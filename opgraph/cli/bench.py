@@ -9,7 +9,14 @@ from typing import Any
 import click
 
 from opgraph.cli.loading import build_engine, load_plan
-from opgraph.cli.options import engine_options, graph_argument, input_options, json_option, weight_options
+from opgraph.cli.options import (
+    engine_options,
+    gpu_code_option,
+    graph_argument,
+    input_options,
+    json_option,
+    weight_options,
+)
 from opgraph.cli.terminal import duration, say, say_json
 
 SECONDS = 1.0  # how long to measure when the number of calls is not given
@@ -22,6 +29,7 @@ SECONDS = 1.0  # how long to measure when the number of calls is not given
     "--repeats", type=click.IntRange(1), metavar="N", help="Calls to time. Default: a second's worth."
 )
 @weight_options
+@gpu_code_option
 @engine_options()
 @json_option
 def bench(
@@ -31,6 +39,7 @@ def bench(
     repeats: int | None,
     weights: Path | None,
     dims: dict[str, int],
+    no_gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -42,7 +51,10 @@ def bench(
 
     from opgraph.cli.feed import open_feed
 
-    feed = open_feed(load_plan(source, weights, dims, "without a file", seed)[0], given, seed)
+    plan, _ = load_plan(source, weights, dims, "without a file", seed)
+    if no_gpu_code:
+        plan.cache.clear()
+    feed = open_feed(plan, given, seed)
     inputs = feed.first()
     plan = feed.plan_for(inputs)
     start = time.perf_counter()

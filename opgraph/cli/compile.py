@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from opgraph.cli.loading import build_engine, check_target, has_weights, is_plan, load_plan, read_graph
-from opgraph.cli.options import PATH, engine_options, graph_argument, json_option, weight_options
+from opgraph.cli.options import (
+    PATH,
+    engine_options,
+    gpu_code_option,
+    graph_argument,
+    json_option,
+    weight_options,
+)
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, note, say, say_json
 from opgraph.errors import Error, Place
@@ -26,6 +33,7 @@ if TYPE_CHECKING:
     help="Print the graph after the passes, each step's formula, or each step's cuDNN graph.",
 )
 @weight_options
+@gpu_code_option
 @engine_options(tune=False)
 @json_option
 def compile(
@@ -34,6 +42,7 @@ def compile(
     emit: str | None,
     weights: Path | None,
     dims: dict[str, int],
+    no_gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -50,6 +59,8 @@ def compile(
             hint = "give them with --weights, or leave out -o to see the steps"
             raise Error("has no weights, and a plan file holds them", Place(str(source)), hint)
     plan, stand_ins = load_plan(source, weights, dims, "without a file")
+    if no_gpu_code:
+        plan.cache.clear()
     listing = _listing(plan, emit) if emit else None
     # A listing is for reading, and is not worth the wait for kernels that nobody keeps.
     wanted = output or options["tune"] or options["device"] == "cuda" or not (emit or stand_ins)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from opgraph.cli.loading import build_engine, load_plan
-from opgraph.cli.options import engine_options, graph_argument, json_option, weight_options
+from opgraph.cli.options import engine_options, gpu_code_option, graph_argument, json_option, weight_options
 from opgraph.cli.terminal import counted, duration, say, say_json
 
 if TYPE_CHECKING:
@@ -18,30 +18,38 @@ if TYPE_CHECKING:
 @click.command(short_help="Say how each step is cut, and what runs it.")
 @graph_argument
 @weight_options
+@gpu_code_option
 @engine_options()
 @json_option
 def explain(
-    source: Path, weights: Path | None, dims: dict[str, int], options: dict[str, Any], as_json: bool
+    source: Path,
+    weights: Path | None,
+    dims: dict[str, int],
+    no_gpu_code: bool,
+    options: dict[str, Any],
+    as_json: bool,
 ) -> None:
     """Says what each step fuses, why it ends there, and which kernel runs it."""
     from opgraph.plantext import step_summary
 
     plan, _ = load_plan(source, weights, dims, "without a file")
+    if no_gpu_code:
+        plan.cache.clear()
     engine = build_engine(plan, options)
-    placements = engine.explain()
+    kernels: dict[str, list[dict[str, Any]]] = {step.result: [] for step in plan.steps}
+    for placement in engine.explain():
+        kernel: dict[str, Any] = {
+            "backend": placement.backend,
+            "kernel": placement.kernel,
+            "steps": placement.steps,
+            "microseconds": placement.microseconds,
+            "passed_over": [{"candidate": name, "why": why} for name, why in placement.passed_over],
+        }
+        for name in placement.steps:
+            kernels[name].append(kernel)
     steps = described_steps(plan)
     for described in steps:
-        described["kernels"] = [
-            {
-                "backend": placement.backend,
-                "kernel": placement.kernel,
-                "steps": placement.steps,
-                "microseconds": placement.microseconds,
-                "passed_over": [{"candidate": name, "why": why} for name, why in placement.passed_over],
-            }
-            for placement in placements
-            if described["result"] in placement.steps
-        ]
+        described["kernels"] = kernels[described["result"]]
     if as_json:
         say_json({"graph": plan.name, "dims": dict(plan.dims), "device": engine.device_name, "steps": steps})
         return
@@ -66,13 +74,12 @@ def explain(
 def described_steps(plan: Plan) -> list[dict[str, Any]]:
     from opgraph.sizes import concrete
 
-    ops = {node.name: node.op for node in plan.graph.nodes}
     return [
         {
             "result": step.result,
             "dtype": plan.tensors[step.result].dtype,
             "shape": concrete(plan.tensors[step.result].shape, plan.dims),
-            "ops": [ops[name] for name in step.nodes],
+            "ops": [plan.graph.producers[name].op for name in step.nodes],
             "nodes": step.nodes,
             "reads": [name for name in dict.fromkeys(step.reads) if name not in plan.constants],
             "cut": step.cut,

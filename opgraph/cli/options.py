@@ -53,6 +53,9 @@ verbose_option = click.option(
     "-v", "--verbose", is_flag=True, expose_value=False, callback=_log, help="Log each choice to stderr."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as one JSON document.")
+gpu_code_option = click.option(
+    "--no-gpu-code", is_flag=True, help="Drop the GPU code that a plan file carries, and build it here."
+)
 device_option = click.option(
     "--device",
     type=click.Choice(["auto", "cpu", "cuda"]),

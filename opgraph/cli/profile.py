@@ -13,6 +13,7 @@ from opgraph.cli.loading import build_engine, check_target, load_plan, locate
 from opgraph.cli.options import (
     PATH,
     engine_options,
+    gpu_code_option,
     graph_argument,
     input_options,
     json_option,
@@ -34,6 +35,7 @@ SECONDS = 0.5  # how long to measure calls, and then steps, when the number of c
 @click.option("--trace", type=PATH, metavar="FILE", help="Also write a .json trace for Perfetto.")
 @click.option("--repeats", type=click.IntRange(1), metavar="N", help="Calls to time. Default: 3 to 100.")
 @weight_options
+@gpu_code_option
 @engine_options()
 @json_option
 def profile(
@@ -44,6 +46,7 @@ def profile(
     repeats: int | None,
     weights: Path | None,
     dims: dict[str, int],
+    no_gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -55,7 +58,10 @@ def profile(
 
     if trace:
         check_target(trace, (".json",), [locate(source), weights], "--trace")
-    feed = open_feed(load_plan(source, weights, dims, "without a file", seed)[0], given, seed)
+    plan, _ = load_plan(source, weights, dims, "without a file", seed)
+    if no_gpu_code:
+        plan.cache.clear()
+    feed = open_feed(plan, given, seed)
     inputs = feed.first()
     report = _measure(build_engine(feed.plan_for(inputs), options), inputs, repeats, options["allow_tf32"])
     if trace:

@@ -13,6 +13,7 @@ from opgraph.cli.loading import build_engine, check_target, load_plan, weights_f
 from opgraph.cli.options import (
     PATH,
     engine_options,
+    gpu_code_option,
     graph_argument,
     input_options,
     json_option,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 @click.option("--top", type=click.IntRange(1), metavar="K", help="Print each sample's K best classes.")
 @click.option("-o", "--output", type=PATH, help="Write the outputs to an .npz or .safetensors file.")
 @weight_options
+@gpu_code_option
 @engine_options()
 @json_option
 def run(
@@ -47,6 +49,7 @@ def run(
     output: Path | None,
     weights: Path | None,
     dims: dict[str, int],
+    no_gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -58,6 +61,8 @@ def run(
     from opgraph.weights import write_arrays
 
     plan, _ = load_plan(source, weights, dims, "always" if random else "never", seed)
+    if no_gpu_code:
+        plan.cache.clear()
     if output:
         read = [weights_file(plan.graph, weights), *(Path(g.partition("=")[2] or g) for g in given)]
         check_target(output, (".npz", ".safetensors"), read)
