@@ -1,6 +1,6 @@
 """Times int8 networks, from photo bytes to logits, beside PyTorch in fp16. Needs a GPU and PyTorch.
 
-    python benchmarks/networks.py [MODEL…] [--batch N…] [--photos DIR] [--also cudnn fp16] [--json FILE]
+    python benchmarks/networks.py [MODEL…] [--batch N…] [--photos DIR] [--against NAME…] [--json FILE]
 
 A model is a graph that `opgraph quantize` wrote, or the name of one in graphs/, which is then quantized here
 with random weights. The contenders take turns. Each replays from a CUDA graph, with its input on the GPU.
@@ -11,9 +11,9 @@ from __future__ import annotations
 import argparse
 import json
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,12 @@ from opgraph.weights import bind, random_weights
 from runtime.gpu.clocks import time_each
 
 TURNS, CALLS = 5, 30
+PEERS = {
+    "eager": "PyTorch eager",
+    "compile": "torch.compile",
+    "cudnn": "opgraph, cuDNN only",
+    "fp16": "opgraph in fp16",
+}
 
 
 def load(model: str, images: np.ndarray) -> Graph:
@@ -60,47 +66,51 @@ def in_fp16(graph: Graph) -> Graph:
     return check(replace(graph, params=tuple(params), nodes=tuple(nodes)))
 
 
-def measure(graph: Graph, images: np.ndarray, also: list[str]) -> dict[str, Any]:
+def measure(graph: Graph, images: np.ndarray, peers: list[str], backends: list[str] | None) -> dict[str, Any]:
     """Milliseconds for each contender, once their answers have been checked."""
     x, dims = cupy.asarray(images), {"N": len(images)}
     plan = opgraph.compile(graph, dims=dims)
     calls: dict[str, Callable[[], object]] = {}
     logits: dict[str, Any] = {}
 
-    def enter(name: str, plan: opgraph.Plan, **options: Any) -> None:
-        engine = runtime.Engine(plan, "cuda", **options)
+    def enter(name: str, plan: opgraph.Plan, backends: list[str] | None) -> None:
+        engine = runtime.Engine(plan, "cuda", backends=backends)
         out = engine({"image": x})
         calls[name], (logits[name],) = lambda: engine({"image": x}, out), out.values()
 
-    start = time.perf_counter()
-    enter("opgraph", plan)
-    build_seconds = time.perf_counter() - start
-    if "cudnn" in also:
-        enter("opgraph, cuDNN only", plan, backends=["cudnn"])
-    if "fp16" in also:
-        enter("opgraph fp16", opgraph.compile(in_fp16(graph), dims=dims))
-    network, shared = pytorch_network(plan.graph), torch.from_dlpack(x)
-    torch._dynamo.reset()
-    compiled = torch.compile(network, dynamic=False)
-    calls["PyTorch eager"], logits["PyTorch eager"] = graphed(lambda: network(shared))
-    calls["torch.compile"], logits["torch.compile"] = graphed(lambda: compiled(shared))
+    enter("opgraph", plan, backends)
+    if "cudnn" in peers:
+        enter(PEERS["cudnn"], plan, ["cudnn"])
+    if "fp16" in peers:
+        enter(PEERS["fp16"], opgraph.compile(in_fp16(graph), dims=dims), None)
+    if {"eager", "compile"}.intersection(peers):
+        network, shared = pytorch_network(plan.graph), torch.from_dlpack(x)
+        torch._dynamo.reset()
+        forms = {"eager": network, "compile": torch.compile(network, dynamic=False)}
+        for peer in (peer for peer in forms if peer in peers):
+            calls[PEERS[peer]], logits[PEERS[peer]] = graphed(partial(forms[peer], shared))
 
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(TURNS):
         for name, call in calls.items():
             seconds[name] += time_each(call, CALLS + 5)[5:]
 
+    # One more call, on mirrored images: anything stale from the calls before would show.
+    x.set(images := np.ascontiguousarray(images[:, :, ::-1]))
+    for call in calls.values():
+        call()
     answers = {
         name: cupy.asnumpy(cupy.from_dlpack(array)).astype(np.float64) for name, array in logits.items()
     }
-    (on_cpu,) = runtime.execute(plan, {"image": images[-2:]}, device="cpu").values()
+    ends = sorted({0, len(images) - 1})
+    (on_cpu,) = runtime.execute(plan, {"image": images[ends]}, device="cpu").values()
     for name, answer in answers.items():
-        if name in ("opgraph", "opgraph, cuDNN only") and not np.array_equal(answer[-2:], on_cpu):
+        if name in ("opgraph", PEERS["cudnn"]) and not np.array_equal(answer[ends], on_cpu):
             raise SystemExit(f"{name} does not give the CPU's logits")
         if not np.corrcoef(answer.ravel(), answers["opgraph"].ravel())[0, 1] > 0.9:
             raise SystemExit(f"{name} does not compute the same network")
     milliseconds = {name: statistics.median(times) * 1e3 for name, times in seconds.items()}
-    return {"model": graph.name, "batch": len(images), "build_seconds": build_seconds, "ms": milliseconds}
+    return {"model": graph.name, "batch": len(images), "ms": milliseconds}
 
 
 def main() -> None:
@@ -110,8 +120,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=["resnet50"])
     parser.add_argument("--batch", type=int, nargs="+", default=[256, 1])
     parser.add_argument("--photos", type=Path, help="a folder of photos; by default, random bytes")
+    parser.add_argument("--against", nargs="+", choices=PEERS, default=["eager", "compile"])
     parser.add_argument(
-        "--also", nargs="+", choices=["cudnn", "fp16"], default=[], help="more of our own engines"
+        "--backend", nargs="+", choices=["cudnn", "cuda"], help="limit the int8 engine to these"
     )
     parser.add_argument("--json", type=Path, help="write the figures here too")
     args = parser.parse_args()
@@ -127,12 +138,12 @@ def main() -> None:
     for model in args.models:
         graph = load(model, images)
         for batch in args.batch:
-            results.append(result := measure(graph, images[:batch], args.also))
-            print(f"\n{graph.name}, batch {batch} (built in {result['build_seconds']:.0f} s)")
+            results.append(result := measure(graph, images[:batch], args.against, args.backend))
+            print(f"\n{graph.name}, batch {batch}")
             for name, ms in result["ms"].items():
-                speed = result["ms"]["torch.compile"] / ms
+                ratio = ms / result["ms"]["opgraph"]
                 print(
-                    f"  {name:20} {ms:8.3f} ms {batch / ms * 1e3:9,.0f} images/s {speed:6.2f}× torch.compile",
+                    f"  {name:20} {ms:8.3f} ms {batch / ms * 1e3:9,.0f} images/s {ratio:6.2f}× opgraph's time",
                     flush=True,
                 )
             if args.json:

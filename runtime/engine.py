@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import opgraph
 from opgraph.errors import Error
@@ -17,6 +17,9 @@ from runtime.options import BACKENDS, Options, Placement
 if TYPE_CHECKING:
     from runtime.gpu.executor import GpuExecutor
     from runtime.host import HostExecutor
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Engine:
@@ -70,9 +73,35 @@ class Engine:
         """
         return self._executor(inputs, out, stream)
 
+    def map(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The outputs for each dict of inputs, in order.
+
+        On a GPU it reads one batch ahead, and copies that from the host while the last one computes.
+        A fault is raised after the outputs of all the batches before it.
+        """
+        if not hasattr(self._executor, "start"):
+            return map(self, batches)
+        return _one_ahead(self._executor.start, batches)
+
     def explain(self) -> list[Placement]:
         """What runs each step at `plan.dims`, in order, and why the other candidates were passed over."""
         return self._executor.explain()
+
+
+def _one_ahead(start: Callable[[T], Callable[[], R]], items: Iterable[T]) -> Iterator[R]:
+    """Starts each item before it finishes the one before."""
+    under_way: list[Callable[[], R]] = []
+    started = map(start, items)
+    while True:
+        try:
+            under_way.append(next(started))
+        except Exception as error:
+            yield from (finish() for finish in under_way)
+            if isinstance(error, StopIteration):
+                return
+            raise
+        if len(under_way) > 1:
+            yield under_way.pop(0)()
 
 
 _engines: Recent[tuple, Engine] = Recent(8)

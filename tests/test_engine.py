@@ -133,3 +133,33 @@ def test_auto_says_once_why_it_passes_over_a_gpu_and_cuda_never_falls_back(
     assert caplog.messages == [f"opgraph runs on the CPU: {fault}"] * warnings
     with pytest.raises(opgraph.Error, match=f"device cuda:1 cannot be used: {fault}"):
         runtime.Engine("g.og", "cuda:1")
+
+
+def test_map_gives_each_batchs_outputs_and_then_the_fault(device):
+    engine, x = runtime.Engine("g.og", device), np.zeros(2, np.float32)
+
+    def batches():
+        for n in range(5):
+            x[:] = n, -n  # the same array each time, as a reader would refill it
+            yield {"x": x}
+        yield {"x": np.zeros(3, np.float32)}
+
+    found = []
+    with pytest.raises(opgraph.Error, match="input x has shape"):
+        found.extend(outputs["y"] for outputs in engine.map(batches()))
+    assert [y.tolist() for y in found] == [[3 * n, -4 * n] for n in range(5)]
+    assert list(engine.map([])) == []
+
+
+def test_each_batch_starts_before_the_last_one_is_waited_for():
+    events = []
+
+    def start(n):
+        events.append(f"start {n}")
+        return lambda: events.append(f"finish {n}") or 1 / (2 - n)
+
+    found = []
+    with pytest.raises(ZeroDivisionError):
+        found.extend(engine._one_ahead(start, range(9)))
+    assert found == [0.5, 1]
+    assert ", ".join(events) == "start 0, start 1, finish 0, start 2, finish 1, start 3, finish 2"

@@ -21,12 +21,16 @@ def sources() -> dict[str, str]:
 
 
 @functools.cache
-def sources_digest() -> str:
-    return hashlib.sha256(repr((sources(), FLAGS)).encode()).hexdigest()
+def sources_digest(kernel: str | None = None) -> str:
+    """Of one kernel's source and the headers, or of all."""
+    texts = {
+        n: text for n, text in sources().items() if not kernel or n == f"{kernel}.cu" or n.endswith(".cuh")
+    }
+    return hashlib.sha256(repr((texts, FLAGS)).encode()).hexdigest()
 
 
 def cubin_key(kernel: Kernel, target: Target) -> str:
-    return key_of("cubin", kernel, target.capability, target.nvrtc, sources_digest())
+    return key_of("cubin", kernel, target.capability, target.nvrtc, sources_digest(kernel.name))
 
 
 def compile_kernel(kernel: Kernel, target: Target) -> bytes:

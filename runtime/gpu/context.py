@@ -102,12 +102,13 @@ class ContextPool:
         buffers = dict.fromkeys(view.buffer for launch in program.launches for view in launch.views)
         self.constants = constants.load(buffers, driver.reserve, driver.new_stream())
         self.idle = [Context(program, target, self.constants)]
-        self.room = MAX_CONTEXTS - 1
-        self.returned = threading.Condition()
+        self.room, self.waiting = MAX_CONTEXTS - 1, 0
+        self.lock = threading.Lock()  # taken directly, which costs a call less than taking the condition
+        self.returned = threading.Condition(self.lock)
 
     def borrow(self, stream: Any) -> Context:
         """A context that is safe to use on `stream`. The GPU may have to wait for it; the host does not."""
-        with self.returned:
+        with self.lock:
             context = self._pick(stream.ptr)
             self.idle.remove(context)
         if context.is_recorded:
@@ -121,9 +122,10 @@ class ContextPool:
                 context.done.record(stream)
                 context.is_recorded = True
         finally:
-            with self.returned:
+            with self.lock:
                 self.idle.append(context)
-                self.returned.notify()
+                if self.waiting:
+                    self.returned.notify()
 
     def _pick(self, stream: int) -> Context:
         """The one that this stream used last, or a finished one, or a new one, or else any."""
@@ -132,7 +134,11 @@ class ContextPool:
                 return context
         if found := next((context for context in self.idle if context.done.done), None) or self._grow():
             return found
-        self.returned.wait_for(lambda: self.idle)
+        self.waiting += 1
+        try:
+            self.returned.wait_for(lambda: self.idle)
+        finally:
+            self.waiting -= 1
         return self.idle[0]
 
     def _grow(self) -> Context | None:

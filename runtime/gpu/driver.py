@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -76,15 +77,15 @@ def fill(address: int, byte: int, nbytes: int, stream: Any) -> None:
 
 def wrap(memory: Any, offset: int, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """An array on `memory`. The offset and strides count bytes."""
-    return cupy.ndarray(tuple(shape), _held_as(dtype), memory + offset, tuple(strides))
+    return cupy.ndarray(tuple(shape), held_as(dtype), memory + offset, tuple(strides))
 
 
 def empty(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], nbytes: int) -> Any:
-    return cupy.ndarray(shape, _held_as(dtype), cupy.cuda.alloc(nbytes), strides)
+    return cupy.ndarray(shape, held_as(dtype), cupy.cuda.alloc(nbytes), strides)
 
 
 @functools.cache
-def _held_as(dtype: np.dtype) -> np.dtype:
+def held_as(dtype: np.dtype) -> np.dtype:
     """CuPy has no float8, so f8 is held as its bytes."""
     return np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype
 
@@ -98,7 +99,7 @@ def to_device(array: np.ndarray) -> Any:
     """A copy with the same order of axes in memory."""
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     copy = cupy.asarray(np.asarray(bits(array).transpose(order), order="C"))
-    return copy.transpose(np.argsort(order).tolist()).view(_held_as(array.dtype))
+    return copy.transpose(np.argsort(order).tolist()).view(held_as(array.dtype))
 
 
 def to_host(array: Any, dtype: np.dtype) -> np.ndarray:
@@ -107,7 +108,13 @@ def to_host(array: Any, dtype: np.dtype) -> np.ndarray:
 
 def adopt(value: Any) -> Any:
     """Another library's GPU array as CuPy's, with no copy, ordered before the current stream."""
-    return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return cupy.from_dlpack(value)
+    # Told of the producer's stream, CuPy would make the host wait for it.
+    interface = dict(value.__cuda_array_interface__)
+    if producer := interface.pop("stream", None):
+        current_stream().wait_event(as_stream(producer).record())
+    return cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=value))
 
 
 def copy(to: Any, source: Any) -> None:
@@ -144,7 +151,8 @@ def as_stream(stream: Any) -> Any:
     )
     if not isinstance(handle, int) or isinstance(handle, bool):
         raise Error(f"stream must be a CUDA stream or its handle, not {type(stream).__name__}")
-    return cupy.cuda.Stream.from_external(_Handle(handle)) if handle else cupy.cuda.Stream.null
+    builtin = {0: cupy.cuda.Stream.null, 1: cupy.cuda.Stream.null, 2: cupy.cuda.Stream.ptds}
+    return builtin.get(handle) or cupy.cuda.Stream.from_external(_Handle(handle))
 
 
 class _Handle(int):

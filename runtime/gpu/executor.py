@@ -24,6 +24,7 @@ from runtime.gpu.context import ContextPool
 from runtime.gpu.layout import lay_out
 from runtime.gpu.loader import Constants
 from runtime.gpu.program import build
+from runtime.gpu.transfer import Transfer, lanes
 from runtime.options import Options, Placement
 
 MAX_PROGRAMS = 8
@@ -51,6 +52,7 @@ class GpuExecutor:
         if self.device >= driver.device_count():
             raise Error(f"there is no cuda:{device}: this machine has {driver.device_count()} GPUs")
         self.ports = plan.inputs + plan.outputs
+        self.outputs = [(port.name, index) for index, port in enumerate(plan.outputs, len(plan.inputs))]
         self.batch = batch_name(plan)
         self.constants = Constants()
         self.pools: Recent[tuple, ContextPool] = Recent(MAX_PROGRAMS)
@@ -103,8 +105,23 @@ class GpuExecutor:
             with driver.as_stream(stream) as current:
                 return self._call(arrays, given, current)
 
+    def start(self, inputs: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
+        """Starts a call, and gives a function that waits for its outputs."""
+        ports.check_names(self.plan, inputs, None)
+        if any(map(ports.is_on_gpu, inputs.values())):
+            outputs = self(inputs, None, None)
+            return lambda: outputs
+        with driver.OnDevice(self.device):
+            transfer = self._transfer(inputs, {}, *lanes(self.device))
+
+        def finish() -> dict[str, Any]:
+            with driver.OnDevice(self.device):
+                return self._collect(transfer, {})
+
+        return finish
+
     def _call(self, arrays: list[Any], given: list[Any], stream: Any) -> dict[str, Any]:
-        if not given or not all(type(array) is driver.Array for array in given):
+        if set(map(type, given)) != {driver.Array}:
             if not any(map(ports.is_on_gpu, given)):
                 return self._from_host(arrays, stream)
             arrays = [
@@ -112,8 +129,7 @@ class GpuExecutor:
                 for array, port in zip(arrays, self.ports, strict=True)
             ]
         self._run(arrays, stream)
-        first = len(self.plan.inputs)
-        return {port.name: array for port, array in zip(self.plan.outputs, arrays[first:], strict=True)}
+        return {name: arrays[index] for name, index in self.outputs}
 
     def _run(self, arrays: list[Any], stream: Any) -> None:
         """Launches the program, and puts new arrays where `arrays` has None."""
@@ -150,18 +166,28 @@ class GpuExecutor:
 
     def _from_host(self, arrays: list[Any], stream: Any) -> dict[str, Any]:
         given_inputs, given_out = self._by_name(arrays)
-        inputs = {name: ports.host_array(value, f"input {name}") for name, value in given_inputs.items()}
         out = {name: ports.host_out(value, name) for name, value in given_out.items()}
-        ports.check_arrays(self.plan, inputs, out)
-        ports.check_overlaps(self.plan, inputs, out)
-        arrays = [*map(driver.to_device, inputs.values()), *[None] * len(self.plan.outputs)]
-        self._run(arrays, stream)
+        return self._collect(self._transfer(given_inputs, out, stream, stream), out)
+
+    def _transfer(self, given: Mapping[str, Any], out: Mapping[str, Any], copies: Any, work: Any) -> Transfer:
+        plan = self.plan
+        inputs = {port.name: ports.host_array(given[port.name], f"input {port.name}") for port in plan.inputs}
+        ports.check_arrays(plan, inputs, out)
+        ports.check_overlaps(plan, inputs, out)
+
+        def run(arrays: list[Any]) -> list[Any]:
+            self._run(arrays := [*arrays, *[None] * len(plan.outputs)], work)
+            return arrays[len(inputs) :]
+
+        return Transfer(list(inputs.values()), run, copies, work)
+
+    def _collect(self, transfer: Transfer, out: Mapping[str, Any]) -> dict[str, Any]:
         results = {}
-        for port, array in zip(self.plan.outputs, arrays[len(inputs) :], strict=True):
-            results[port.name] = driver.to_host(array, DTYPES[self.plan.tensors[port.tensor].dtype])
-            if port.name in out:
-                np.copyto(out[port.name], results[port.name])
-        return results | out
+        for port, bits in zip(self.plan.outputs, transfer.results(), strict=True):
+            dtype = DTYPES[self.plan.tensors[port.tensor].dtype]
+            results[port.name] = out[port.name] if port.name in out else np.empty(bits.shape, dtype)
+            np.copyto(results[port.name], bits.view(dtype))
+        return results
 
     def _by_name(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         named = [(port.name, array) for port, array in zip(self.ports, arrays, strict=True)]
@@ -176,6 +202,8 @@ class GpuExecutor:
             return value
         if not ports.is_on_gpu(value):
             raise Error(f"{self._role(port)} is on the host, but other arrays of this call are on the GPU")
+        if type(value).__module__.startswith("jax") and self._role(port).startswith("out"):
+            raise Error(f"{self._role(port)} is a JAX array, which must not change", hint="leave out= unset")
         try:
             return driver.adopt(value)
         except (TypeError, ValueError, RuntimeError, BufferError) as error:

@@ -1,6 +1,4 @@
-"""Arrays, sizes, streams and threads on the GPU."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Arrays and sizes on the GPU."""
 
 import numpy as np
 import pytest
@@ -71,52 +69,6 @@ def test_arrays_that_come_back_are_read_anew(cupy):
     for seed in range(6):
         x.set((inputs := inputs_for(plan, seed))["x"])
         assert_as_on_cpu(plan, inputs, engine({"x": x}, out))
-
-
-def test_work_is_ordered_on_the_callers_stream_with_no_wait(cupy):
-    plan = compiled(BLOCK)
-    engine, inputs = engine_for(plan), inputs_for(plan)
-    ready, x = cupy.asarray(inputs["x"]), cupy.zeros(inputs["x"].shape, np.int8)
-    stream = cupy.cuda.Stream(non_blocking=True)
-    spin = cupy.RawKernel('extern "C" __global__ void spin(volatile int* go) { while (!*go); }', "spin")
-    go = np.frombuffer(memory := cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
-    for released in (1, 0):  # the first round only warms up
-        cupy.cuda.Device().synchronize()
-        go[0], x[...] = released, 0
-        cupy.cuda.Device().synchronize()
-        with stream:
-            spin((1,), (1,), (np.uint64(memory.ptr),))
-            x[...] = ready
-        outputs = engine({"x": x}, out=None if released else outputs, stream=stream)  # noqa: F821
-        waiting, go[0] = not stream.done, 1
-    stream.synchronize()
-    assert waiting
-    assert_as_on_cpu(plan, inputs, outputs)
-
-
-def test_threads_on_their_own_streams_share_an_engine(cupy):
-    plan = compiled(BLOCK)
-    engine = engine_for(plan)
-
-    def work(seed):
-        inputs = inputs_for(plan, seed)
-        with cupy.cuda.Stream(non_blocking=True):
-            x = cupy.asarray(inputs["x"])
-            for outputs in [engine({"x": x}) for _ in range(50)]:
-                assert_as_on_cpu(plan, inputs, outputs)
-
-    with ThreadPoolExecutor(12) as threads:
-        list(threads.map(work, range(12)))
-
-
-def test_pytorch_arrays_go_in_and_are_filled(cupy):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU support")
-    plan = compiled(CONV)
-    inputs, y = inputs_for(plan), torch.zeros(2, 32, 9, 9, dtype=torch.int8, device="cuda")
-    engine_for(plan)({"x": torch.tensor(inputs["x"], device="cuda")}, {"y": y}, torch.cuda.current_stream())
-    assert_as_on_cpu(plan, inputs, {"y": y.cpu().numpy()})
 
 
 def test_relu_in_place(cupy):

@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) blocks(const __grid_consta
         if constexpr (IS_BYTE<T> && DEPTH == 4) {  // zero weights cancel whatever the fourth channel holds
             run.words[p] = inside[p] ? pixel.words[0] : (FILL & 0xff) * 0x01010101u;
         } else {
-            UNROLL for (int c = 0; c < CHANNELS; c++) run.set_bits(p * DEPTH + c, inside[p] ? pixel.bits(c) : (u32)FILL);
+            UNROLL for (int c = 0; c < CHANNELS; c++)
+                run.set_bits(p * DEPTH + c, inside[p] ? pixel.bits(c) : (u32)FILL);
         }
     }
     at[3] *= RUN;

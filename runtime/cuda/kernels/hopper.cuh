@@ -36,7 +36,9 @@ struct Barrier {
 // Orders this thread's ordinary writes to shared memory before reads by the copy engine or by wgmma.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void sync_warpgroups(int id, int count) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(128 * count) : "memory"); }
+DEVICE void sync_warpgroups(int id, int count) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(128 * count) : "memory");
+}
 
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
@@ -46,7 +48,8 @@ DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
 }
 
 DEVICE void copy_box(void* to, const void* map, int column, int row, Barrier& done) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
 }
 

@@ -49,13 +49,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_chain(const __gr
     __syncthreads();
     await_inputs();
 
-    const auto top_of = [&](int tile) { return (tile < ROW_TILES && args.backward ? ROW_TILES - 1 - tile : tile) * 64; };
+    const auto top_of = [&](int tile) {
+        return (tile < ROW_TILES && args.backward ? ROW_TILES - 1 - tile : tile) * 64;
+    };
     const auto request = [&](int tile, int stage) {
         if (threadIdx.x % 128 || tile >= ROW_TILES) return;
         u8* to = shared.stages[team][stage];
         Barrier& full = shared.full[team][stage];
         full.arrive_expecting(X_BYTES + SIDE_BYTES);
-        UNROLL for (int i = 0; i < X_SLICES; i++) copy_box(to + i * 64 * X_DEPTH, args.maps, i * X_DEPTH, top_of(tile), full);
+        UNROLL for (int i = 0; i < X_SLICES; i++)
+            copy_box(to + i * 64 * X_DEPTH, args.maps, i * X_DEPTH, top_of(tile), full);
         int at[3];
         Positions::split(top_of(tile), at);
         UNROLL for (int i = 0; i < SIDE_SLICES; i++) {
@@ -94,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_chain(const __gr
             int sums[32], side_sums[32];
             begin_products();
             multiply<X_SLICES, X_DEPTH>(sums, stage, weights + chunk * X_BYTES);
-            multiply<SIDE_SLICES, SIDE_DEPTH>(side_sums, stage + X_BYTES, weights + CHUNKS * X_BYTES + chunk * SIDE_BYTES);
+            multiply<SIDE_SLICES, SIDE_DEPTH>(side_sums, stage + X_BYTES,
+                                              weights + CHUNKS * X_BYTES + chunk * SIDE_BYTES);
             commit_products();
             await_products<0>();
             pin(sums);
@@ -102,7 +106,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_chain(const __gr
                 pin(side_sums);
                 const auto fixed = shared.side_fixed.entries[4 * chunk + t];
                 UNROLL for (int r = 0; r < 2; r++)
-                    varying[0][r].set_first(evaluate_run<Side, RUN>(args, side_sums, 0, r, fixed.run, Side::Varying<RUN>{}));
+                    varying[0][r].set_first(
+                        evaluate_run<Side, RUN>(args, side_sums, 0, r, fixed.run, Side::Varying<RUN>{}));
             }
             const auto fixed = shared.fixed.entries[4 * chunk + t];
             Pack<Formula::Y::Element, RUN> runs[2];
@@ -116,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_chain(const __gr
                 const u64 b = swizzled<64>(weights + CHUNKS * (X_BYTES + SIDE_BYTES) + chunk * NEXT_WIDTH * 64);
                 begin_products();
                 UNROLL for (int k = 0; k < 2; k++) {
-                    const u32 a[4] = {runs[0].words[2 * k], runs[1].words[2 * k], runs[0].words[2 * k + 1], runs[1].words[2 * k + 1]};
+                    const u32 a[4] = {runs[0].words[2 * k], runs[1].words[2 * k],
+                                      runs[0].words[2 * k + 1], runs[1].words[2 * k + 1]};
                     wgmma(next_sums, a, advanced(b, 32 * k), chunk || k);
                 }
                 commit_products();
@@ -132,7 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_chain(const __gr
                 const auto fixed = shared.next_fixed.entries[4 * i + t];
                 UNROLL for (int r = 0; r < 2; r++) {
                     const int count = rows[r].seek<NEXT_RUN, NEXT_WIDTH, NEXT_CHANNELS>((4 * i + t) * NEXT_RUN);
-                    const auto run = evaluate_run<Next, NEXT_RUN>(args, next_sums, i, r, fixed.run, Next::Varying<NEXT_RUN>{});
+                    const auto run =
+                        evaluate_run<Next, NEXT_RUN>(args, next_sums, i, r, fixed.run, Next::Varying<NEXT_RUN>{});
                     Next::Y::store(Next::Y::address(args, rows[r].at), run, count);
                 }
             }

@@ -81,15 +81,16 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
         for (int block = 0; block < BLOCKS; block += TAPS_A_STAGE, ring.advance()) {
             const u32 stage = shared_address(shared.stages[team][ring.stage].rows);
             const u64 a = swizzled<DEPTH>(stage + group * SLABS * 64 * DEPTH);
-            const u64 b = swizzled<DEPTH>(RESIDENT ? shared_address(shared.weights) + block * BLOCK_BYTES : stage + HEIGHT * DEPTH);
+            const u32 resident = shared_address(shared.weights) + block * BLOCK_BYTES;
+            const u64 b = swizzled<DEPTH>(RESIDENT ? resident : stage + HEIGHT * DEPTH);
             shared.full[team][ring.stage].wait(ring.parity);
             begin_products();
             UNROLL for (int tap = 0; tap < TAPS_A_STAGE; tap++) {
                 const int shift = tap / TAPS_W * DILATION_H * Positions::at(2) + tap % TAPS_W * DILATION_W;
                 UNROLL for (int k = 0; k < DEPTH; k += 32) {
                     UNROLL for (int slab = 0; slab < SLABS; slab++)
-                        wgmma(sums[slab], advanced(a, (slab * 64 + shift) * DEPTH + k), advanced(b, tap * BLOCK_BYTES + k),
-                              block || tap || k);
+                        wgmma(sums[slab], advanced(a, (slab * 64 + shift) * DEPTH + k),
+                              advanced(b, tap * BLOCK_BYTES + k), block || tap || k);
                 }
             }
             commit_products();

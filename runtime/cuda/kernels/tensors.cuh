@@ -143,6 +143,10 @@ DEVICE void finish(const A& args, const I* index, const S (&s)[N], int count) {
 }
 
 // Kernels take turns at going backward, so that each starts on what the last one left in L2.
-template <class A> DEVICE u32 block_index(const A& args) { return args.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+template <class A> DEVICE u32 block_index(const A& args) {
+    return args.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
 
-template <class I, class A> DEVICE I thread_index(const A& args) { return (I)block_index(args) * blockDim.x + threadIdx.x; }
+template <class I, class A> DEVICE I thread_index(const A& args) {
+    return (I)block_index(args) * blockDim.x + threadIdx.x;
+}

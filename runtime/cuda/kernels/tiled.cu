@@ -101,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(128) tiled(const __grid_constant__ 
     Words<16> x_next[2], w_next[2];
     const auto fetch = [&](Index term) {
         UNROLL for (int i = 0; i < 2; i++) {
-            x_next[i] = load_unit<RUN>(x_at[i], term + x_unit[i] % 5 * UNIT, [&] { return gather<RUN>(args, x_at[i]); });
+            x_next[i] =
+                load_unit<RUN>(x_at[i], term + x_unit[i] % 5 * UNIT, [&] { return gather<RUN>(args, x_at[i]); });
             w_next[i] = load_unit<RUN>(
                 w_at[i], term + w_unit[i] % 5 * UNIT, [&] { return W::load<RUN>(W::address(args, w_at[i])); });
         }

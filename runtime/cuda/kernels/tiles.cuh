@@ -75,7 +75,8 @@ DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // Applies a formula to one run of the upper or lower row.
 template <class F, int RUN, int N, class Fixed, class Varying>
-DEVICE auto evaluate_run(const Args& args, const int (&sums)[N], int group, int half, const Fixed& fixed, const Varying& varying) {
+DEVICE auto evaluate_run(
+    const Args& args, const int (&sums)[N], int group, int half, const Fixed& fixed, const Varying& varying) {
     int run[RUN];
     UNROLL for (int i = 0; i < RUN; i++) run[i] = sums[2 * group * RUN + i / 2 * 4 + 2 * half + i % 2];
     return evaluate<F>(args, run, fixed, varying);
