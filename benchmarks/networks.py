@@ -143,7 +143,7 @@ def main() -> None:
             for name, ms in result["ms"].items():
                 ratio = ms / result["ms"]["opgraph"]
                 print(
-                    f"  {name:20} {ms:8.3f} ms {batch / ms * 1e3:9,.0f} images/s {ratio:6.2f}× opgraph's time",
+                    f"  {name:20} {ms:8.3f} ms {batch / ms * 1e3:9,.0f} images/s {ratio:6.2f}× as long",
                     flush=True,
                 )
             if args.json:
