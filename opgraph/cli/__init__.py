@@ -77,6 +77,7 @@ for _command in (
     run.run,
     convert.import_,
     quantize.quantize,
+    convert.export,
     verify.verify,
     bench.bench,
     profile.profile,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from opgraph import onnx
-from opgraph.cli.loading import check_target
-from opgraph.cli.options import PATH, json_option, weight_options
+from opgraph.cli.loading import check_target, is_plan, load_plan, read_graph, weights_file
+from opgraph.cli.options import PATH, graph_argument, json_option, weight_options
 from opgraph.cli.terminal import counted, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -48,6 +48,24 @@ def import_(
     )
     size = f"{beside.stat().st_size / 1e6:.1f} MB"
     say(f"wrote {output} ({counted(len(graph.nodes), 'op')}) and {beside} ({size})")
+
+
+@click.command(short_help="Write a graph as an ONNX model, in the QDQ form.")
+@graph_argument
+@click.option("-o", "--output", type=PATH, required=True, help="The .onnx file to write.")
+@weight_options
+@json_option
+def export(source: Path, output: Path, weights: Path | None, dims: dict[str, int], as_json: bool) -> None:
+    """Writes a graph and its weights as an ONNX model. Scales become QuantizeLinear and DequantizeLinear."""
+    graph = (
+        load_plan(source, weights, dims)[0].graph if is_plan(source) else read_graph(source, dims, weights)
+    )
+    check_target(output, (".onnx",), [source, weights_file(graph, weights)])
+    onnx.write(graph, output, weights)
+    if as_json:
+        say_json({"model": str(output), "bytes": output.stat().st_size})
+    else:
+        say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
 
 
 def _write(graph: Graph, output: Path, beside: Path) -> None:

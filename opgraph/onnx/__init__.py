@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opgraph.ir import Graph
     from opgraph.weights import Weights
 
-__all__ = ["from_model", "is_onnx", "read", "tidy"]
+__all__ = ["from_model", "is_onnx", "read", "tidy", "to_model", "write"]
 
 
 def is_onnx(path: str | os.PathLike[str]) -> bool:
@@ -59,6 +59,28 @@ def tidy(graph: Graph, keep_names: bool = False) -> Graph:
     from opgraph.onnx import tidying
 
     return tidying.tidy(graph, keep_names)
+
+
+def to_model(graph: Graph, weights: Weights = None) -> ModelProto:
+    """`graph` as an ONNX model in the QDQ form. `weights` is as for `opgraph.compile`.
+
+    A node's tensor has the node's name, and holds its stored values in its logical shape. An input or output
+    is the array as the caller sees it. Where that is another tensor, the value's own is `NAME/value`.
+    """
+    with _reporting(None):
+        from opgraph.onnx.exporter import spell_out
+        from opgraph.weights import bind
+
+        return spell_out(bind(graph, weights))
+
+
+def write(graph: Graph, path: str | os.PathLike[str], weights: Weights = None) -> None:
+    """Writes `to_model(graph, weights)` to a file, atomically."""
+    from opgraph.files import replacing
+
+    model = to_model(graph, weights)
+    with replacing(path) as file:
+        file.write(model.SerializeToString())
 
 
 def _imported(

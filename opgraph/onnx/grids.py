@@ -122,23 +122,26 @@ def grid_of(b: Builder, name: str) -> Grid:
     return Grid(scale, zero)
 
 
-def _on_grid(b: Builder, name: str, on: Grid, dtype: str) -> str:
-    def rounded(part: str) -> str:
-        type = b.types[part]
-        if type.dtype == dtype and type.scale is not None and grid_of(b, part).matches(on):
-            return part
-        return _rounded(b, part, dtype, _options(b, on, dtype))
+def holds(b: Builder, name: str, number: float) -> bool:
+    """Whether `number`, as an f32, is one of the values that `name` can have."""
+    on, dtype = grid_of(b, name), b.types[name].dtype
+    stored = saturate(number / on.scale + on.zero_point, dtype).astype(np.float64)
+    return bool((np.float32((stored - on.zero_point) * on.scale) == np.float32(number)).all())
 
-    maker = b.nodes.get(name)
-    mixes = maker and maker.op == "concat" and b.types[name].scale is None
-    if maker and mixes and on.is_per_tensor and all(b.types[part].scale for part in maker.reads):
-        return b.emit("concat", *map(rounded, maker.reads), **maker.attributes)  # bytes move, not floats
-    return rounded(name)
+
+def _on_grid(b: Builder, name: str, on: Grid, dtype: str) -> str:
+    type = b.types[name]
+    if type.dtype == dtype and type.scale is not None and grid_of(b, name).matches(on):
+        return name
+    return _rounded(b, name, dtype, _options(b, on, dtype))
 
 
 def _rounded(b: Builder, name: str, dtype: str, options: dict[str, Any]) -> str:
+    """Models round a tensor once for each op that reads it. Where the grid is the same, once will do."""
     op = "quantize" if name in b.inputs and b.types[name].scale is None else "requantize"
-    return b.emit(op, name, **options, dtype=None if dtype == "i8" else dtype)
+    attributes = options if dtype == "i8" else options | {"dtype": dtype}
+    twins = (node.name for node in b.readers[name] if (node.op, node.attributes) == (op, attributes))
+    return next(twins, None) or b.emit(op, name, **attributes)
 
 
 def _options(b: Builder, on: Grid, dtype: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from opgraph.onnx.builder import Builder
 from opgraph.onnx.idioms import gather_activations
 from opgraph.onnx.model import Model, Operation
 from opgraph.onnx.naming import renamed
+from opgraph.onnx.rounding import round_early
 from opgraph.onnx.rules import FOLDS, RULES
 from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor
 from opgraph.passes.fold_constants import fold_constants
@@ -32,7 +33,7 @@ def translate(model: Model, name: str, dims: Mapping[str, int]) -> Graph:
 
     model = _needed(gather_activations(model))
     nhwc = ports.channels_last_inputs(model)
-    size_names, defaults = ports.free_sizes(list(model.inputs), nhwc)
+    size_names, defaults = ports.free_sizes(model, nhwc)
     defaults, fixed = merged_dims(defaults, dims), set[str]()
     while True:
         work = _Import(model, defaults)
@@ -51,7 +52,7 @@ def translate(model: Model, name: str, dims: Mapping[str, int]) -> Graph:
     values = (tuple(b.inputs.values()), tuple(b.params.values()), tuple(b.nodes.values()))
     free = {size: default for size, default in defaults.items() if size not in fixed}
     graph = prune(fold_constants(prune(check(Graph(name, free, *values, outputs)))))
-    return renamed(graph, _names(graph, b.wishes))
+    return round_early(renamed(graph, _names(graph, b.wishes)))
 
 
 class _Import:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ ELEMENT_TYPES = {
     "bf16": onnx.TensorProto.BFLOAT16,
     "f32": onnx.TensorProto.FLOAT,
 }
+DEFAULT_SIZE = "opgraph.default."  # before a free size's name, in the metadata of a model that we wrote
 OLDEST_OPSET = 7  # before it, broadcasting was not NumPy's
 
 
@@ -59,6 +61,7 @@ class Model:
     outputs: tuple[Port, ...]
     constants: Mapping[str, np.ndarray]
     operations: tuple[Operation, ...]
+    default_sizes: Mapping[str, int]
 
 
 def dtype_name(element_type: int) -> str:
@@ -105,7 +108,13 @@ def unpack(proto: onnx.ModelProto, folder: Path | None) -> Model:
             operations.append(operation)
     inputs, outputs = tuple(map(_port, graph.input)), tuple(map(_port, graph.output))
     ordered = _in_order(operations, {*constants, *(port.name for port in inputs)})
-    return Model(opsets[0] if opsets else onnx.defs.onnx_opset_version(), inputs, outputs, constants, ordered)
+    sizes = {
+        _text(entry.key).removeprefix(DEFAULT_SIZE): int(entry.value)
+        for entry in proto.metadata_props
+        if _text(entry.key).startswith(DEFAULT_SIZE) and re.fullmatch("[0-9]{1,9}", _text(entry.value))
+    }
+    opset = opsets[0] if opsets else onnx.defs.onnx_opset_version()
+    return Model(opset, inputs, outputs, constants, ordered, sizes)
 
 
 def with_constants(model: Model, weights: Weights) -> Model:

@@ -21,30 +21,31 @@ _MADE_UP = re.compile(r"|unk__\d+|None|\?|-1|s\d+")  # what exporters call a siz
 _KEEPS_AXES = {*pointwise.RULES, "QuantizeLinear", "DequantizeLinear", "Pad", "Slice", "Concat"}
 
 
-def free_sizes(inputs: list[Port], nhwc: Container[str]) -> tuple[dict[tuple[str, int], str], dict[str, int]]:
+def free_sizes(model: Model, nhwc: Container[str]) -> tuple[dict[tuple[str, int], str], dict[str, int]]:
     """The name of each free size, by input and axis, and each name's default. A free batch size is N."""
     names: dict[tuple[str, int], str] = {}
     by_label: dict[str, str] = {}
     defaults: dict[str, int] = {}
-    for port in inputs:
+    for port in model.inputs:
         rank = len(port.shape or ())
         letters = "NHWC" if port.name in nhwc else {3: "NTC", 4: "NCHW", 5: "NCDHW"}.get(rank, "NT")
         for axis, label in enumerate(port.shape or ()):
             if isinstance(label, int):
                 continue
-            letter = letters[axis] if axis < len(letters) else "S"
+            made_up, ours = _MADE_UP.fullmatch(label), label in model.default_sizes
             if label in by_label:
                 name = by_label[label]
-            elif not axis and (_MADE_UP.fullmatch(label) or "N" not in defaults):
+            elif not axis and not ours and (made_up or "N" not in defaults):
                 name = "N"
             else:
                 name = fresh_name(
-                    label if is_bare(label) and not _MADE_UP.fullmatch(label) else letter, defaults
+                    label if is_bare(label) and not made_up else letters[axis : axis + 1] or "S", defaults
                 )
             if label not in ("", "None", "?", "-1"):
                 by_label[label] = name
             names[port.name, axis] = name
-            defaults.setdefault(name, 1 if not axis else 224 if rank == 4 else 32 if rank > 4 else 128)
+            usual = {4: 224, 5: 32}.get(rank, 128) if axis else 1
+            defaults.setdefault(name, model.default_sizes.get(label, usual))
     return names, defaults
 
 

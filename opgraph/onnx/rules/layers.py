@@ -130,9 +130,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (b.rank(x), b.rank(w)) != (2, 2):
-        raise Error(f"takes two matrices, not ranks {b.rank(x)} and {b.rank(w)}")
-    x = b.transposed(x, (1, 0)) if transA else x
+    if b.rank(w) != 2:
+        raise Error(f"the second operand must be a matrix, not of rank {b.rank(w)}")
+    if transA and (rank := b.rank(x)) > 1:
+        x = b.transposed(x, (*range(rank - 2), rank - 1, rank - 2))
     y = matmul(b, x, b.transposed(b.value(w), (1, 0)) if transB else w)
     if alpha != 1:
         y = replace(y, name=b.emit("mul", y.name, shortest_f32(alpha)))
@@ -180,6 +181,9 @@ def average_pool(
     strides: Ints = (),
 ) -> Value:
     floats(x)
+    if ceil_mode and count_include_pad and max(dilations, default=1) > 1:
+        hint = "ONNX's reference and ONNX Runtime divide the last window by different counts"
+        raise Error("dilations are not supported with both ceil_mode and count_include_pad", hint=hint)
     slide = read_slide(b, x, kernel_shape, auto_pad, pads, strides, dilations)
     ceil, counts = ceil_mode and slide.pad != "same", count_include_pad and written(slide)["pad"] is not None
     return _pool(b, "avg_pool", x, kernel_shape, slide, ceil=ceil or None, count_pad=counts or None)
@@ -202,9 +206,8 @@ def _reduce_mean(
         return x
     order = b.aligned([x]) or tuple(range(rank))
     inner = sorted(order[axis] for axis in chosen or range(rank))
-    if 3 <= rank <= 5 and inner == list(range(2, rank)):
+    if keepdims and 3 <= rank <= 5 and inner == list(range(2, rank)):
         y = b.emit("global_avg_pool", b.operand(x, b.aligned([x])))
-        y = y if keepdims else b.emit("flatten", y)
     else:
         y = b.emit("mean", b.operand(x, b.aligned([x])), axes=tuple(inner), keep=None if keepdims else False)
     left = [axis for axis in order if keepdims or axis not in inner]

@@ -11,11 +11,11 @@ import numpy as np
 
 from opgraph.errors import Error
 from opgraph.onnx.builder import Builder
-from opgraph.onnx.grids import numbers
+from opgraph.onnx.grids import holds, numbers
 from opgraph.onnx.rules.constants import of_sizes
 from opgraph.onnx.rules.moves import kept, reshaped
 from opgraph.onnx.signatures import Ints, Rule
-from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor, axis_of, fixed, floats, writable
+from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor, axis_of, fixed, floats, inverse, writable
 from opgraph.sampling import Beyond, Coordinates, Rounding
 from opgraph.sizes import Size, evaluate
 from opgraph.syntax.spelling import shortest_f32
@@ -117,17 +117,24 @@ def _pad(
     given, rank = b.integers(pads, "pads"), b.rank(x)
     chosen = _axes(b.integers(axes, "axes") if axes else range(rank), len(given) // 2, rank)
     pairs = dict(zip(chosen, zip(given[: len(chosen)], given[len(chosen) :], strict=True), strict=True))
-    x = sliced(b, x, {axis: (max(-a, 0), z if z < 0 else END, 1) for axis, (a, z) in pairs.items()})
-    if max(given, default=0) <= 0:
+    cuts = {axis: (max(-a, 0), z if z < 0 else END, 1) for axis, (a, z) in pairs.items()}
+    if mode != "constant":
+        return _padded(b, sliced(b, x, cuts), pairs, mode=mode)
+    fill = b.number(value, "the value") if value and b.shape(value) != (0,) else 0
+    return sliced(b, _padded(b, x, pairs, fill=fill), cuts)  # a cut may reach into the other end's padding
+
+
+def _padded(
+    b: Builder, x: Tensor, pairs: Mapping[int, tuple[int, int]], mode: str | None = None, fill: float = 0
+) -> Tensor:
+    if all(max(pair) <= 0 for pair in pairs.values()):
         return x
-    fill = b.number(value, "the value") if value and mode == "constant" and b.shape(value) != (0,) else 0
-    source = numbers(b, b.value(x)) if mode == "constant" else b.value(x)
-    name, order = source.name, source.order or tuple(range(rank))
-    if fill and x.dtype in FLOATS and b.types[name].scale is not None:  # it need not lie on the grid
+    source = b.value(x) if mode else numbers(b, b.value(x))
+    name, order = source.name, source.order or tuple(range(b.rank(x)))
+    if fill and x.dtype in FLOATS and b.types[name].scale is not None and not holds(b, name, fill):
         name = b.emit("dequantize", name)
-    pad = tuple(tuple(max(n, 0) for n in pairs.get(order.index(axis), (0, 0))) for axis in range(rank))
-    padded = kept(b, x, "pad", name, pad=pad, mode=None if mode == "constant" else mode, value=fill or None)
-    return replace(padded, order=source.order)
+    pad = tuple(tuple(max(n, 0) for n in pairs.get(axis, (0, 0))) for axis in inverse(order))
+    return replace(kept(b, x, "pad", name, pad=pad, mode=mode, value=fill or None), order=source.order)
 
 
 def _resize(

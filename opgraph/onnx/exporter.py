@@ -1,0 +1,127 @@
+"""From a Graph with its weights bound to an ONNX model in the QDQ form."""
+
+from __future__ import annotations
+
+import onnx
+from onnx import helper
+
+from opgraph import __version__
+from opgraph.errors import Diagnostic, Error
+from opgraph.ir import Graph, Node, Output
+from opgraph.onnx.files import MAX_BYTES
+from opgraph.onnx.model import DEFAULT_SIZE, ELEMENT_TYPES
+from opgraph.onnx.spellings import SPELLINGS, Call
+from opgraph.onnx.tensors import CHANNELS_LAST, inverse
+from opgraph.onnx.writer import Writer, port_shape
+from opgraph.ops import OPS
+from opgraph.passes.fix_sizes import fix_sizes
+from opgraph.passes.prune import prune
+from opgraph.sizes import evaluate
+from opgraph.types import TensorType
+
+IR_VERSION = 10
+
+
+def spell_out(graph: Graph) -> onnx.ModelProto:
+    graph = prune(fix_sizes(graph))
+    if (size := sum(array.nbytes for array in graph.arrays().values())) > MAX_BYTES - 2**24:
+        raise Error(
+            f"the weights take {size / 2**30:.2f} GiB, and an ONNX file holds under 2 GiB", graph.place
+        )
+    w = Writer(graph)
+    _name_tensors(w)
+    for value in graph.inputs:
+        if value.type.layout:
+            w.add("Transpose", value.name, perm=inverse(CHANNELS_LAST), name=w.tensors[value.name])
+    faults = []
+    for node in graph.nodes:
+        w.subject = w.tensors[node.name]
+        try:
+            _write(w, node)
+        except Error as error:
+            (fault,) = error.diagnostics
+            faults.append(Diagnostic(f"{node.name} = {node.op}: {fault.message}", node.place, fault.hint))
+    if faults:
+        raise Error(faults)
+    for output in graph.outputs:
+        tensor, nhwc = w.stored(output.value), bool(output.type and output.type.layout)
+        if tensor != output.name and not _is_passed_through(graph, output):
+            w.add(
+                "Transpose" if nhwc else "Identity",
+                tensor,
+                name=output.name,
+                perm=CHANNELS_LAST if nhwc else None,
+            )
+
+    def described(name: str, value: str, declared: TensorType | None = None) -> onnx.ValueInfoProto:
+        type = graph.types[value]
+        shape = [size if isinstance(size, int) else str(size) for size in port_shape(declared, type.shape)]
+        return helper.make_tensor_value_info(name, ELEMENT_TYPES[type.dtype], shape)
+
+    ports = {output.name for output in graph.outputs}
+    proto = helper.make_graph(
+        w.nodes,
+        graph.name,
+        [described(value.name, value.name, value.type) for value in graph.inputs],
+        [described(output.name, output.value, output.type) for output in graph.outputs],
+        w.initializers,
+        value_info=[
+            described(w.tensors[n.name], n.name) for n in graph.nodes if w.tensors[n.name] not in ports
+        ],
+    )
+    # Before opset 22, ceil_mode kept a window that starts in the padding.
+    opset = 22 if any(settings.get("ceil") for settings in graph.settings.values()) else 21
+    model = helper.make_model(
+        proto,
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", opset)],
+        producer_name="opgraph",
+        producer_version=__version__,
+    )
+    free = (size for value in graph.inputs for size in value.type.shape if not isinstance(size, int))
+    helper.set_model_props(model, {f"{DEFAULT_SIZE}{size}": str(evaluate(size, graph.dims)) for size in free})
+    return model
+
+
+def _is_passed_through(graph: Graph, output: Output) -> bool:
+    """Whether the output is the input of that name, as it came."""
+    layout = output.type.layout if output.type else None
+    return any(output.name == output.value == i.name and i.type.layout == layout for i in graph.inputs)
+
+
+def _name_tensors(w: Writer) -> None:
+    """A value's tensor has its name, unless an input or output that is another tensor needs that."""
+    graph = w.graph
+    inputs = {value.name for value in graph.inputs}
+    for port in graph.inputs + graph.outputs:
+        if not port.name or port.name != port.name.encode(errors="replace").decode():
+            raise Error(f"ONNX cannot have an input or output named {port.name!r}", port.place)
+    displaced = {value.name for value in graph.inputs if value.type.layout}
+    for output in graph.outputs:
+        if output.name in inputs and not _is_passed_through(graph, output):
+            raise Error(f"in ONNX an input and an output cannot both be named {output.name}", output.place)
+        if output.name != output.value or (output.type and output.type.layout):
+            displaced.add(output.name)
+    for name in graph.types:
+        text = name.encode(errors="replace").decode()
+        w.tensors[name] = w.fresh(f"{text}/value") if name in displaced or text != name or not name else name
+
+
+def _write(w: Writer, node: Node) -> None:
+    """Most nodes are DequantizeLinear, an op on floats and QuantizeLinear. Plain integers stay integers."""
+    type, op = w.graph.types[node.name], OPS[node.op]
+    operands = [w.graph.types[name] for name in node.reads]
+    if type.is_plain_integer and op.fusion == "head" and len(operands) == 2:
+        dtype, tensors = "i32", list(map(w.stored, node.reads))
+    else:
+        if (
+            type.is_plain_integer
+            and not (node.op == "max_pool" and type.dtype == "i32")
+            and (node.op, type.dtype) != ("relu", "u8")
+        ):
+            dtype = type.dtype
+        else:
+            dtype = "f16" if type.dtype == "f16" and {t.dtype for t in operands} == {"f16"} else "f32"
+        tensors = [w.real(operand, dtype) for operand in node.operands]
+    result = tensors[0] if op.fusion == "rounds" else SPELLINGS[node.op](Call(w, node, dtype), *tensors)
+    w.store(result, dtype, type, w.subject)

@@ -1,0 +1,240 @@
+"""How ONNX spells each of our ops. A spelling takes the operands' tensors, and gives the result's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.ir import Node
+from opgraph.onnx.tensors import fixed
+from opgraph.onnx.writer import Writer
+from opgraph.ops.record import Settings
+from opgraph.sizes import Shape, concrete, names_in, product
+from opgraph.types import DTYPES, to_real, to_stored
+from opgraph.window import Pads, Slide
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node, which is computed in `dtype`."""
+
+    w: Writer
+    node: Node
+    dtype: str
+
+    @property
+    def settings(self) -> Settings:
+        return self.w.graph.settings[self.node.name]
+
+    def shape(self, operand: int | None = None) -> Shape:
+        """An operand's shape, or the result's."""
+        return self.w.graph.types[self.node.name if operand is None else self.node.reads[operand]].shape
+
+    def number(self, value: float | None) -> str:
+        return "" if value is None else self.w.constant(value, DTYPES[self.dtype])
+
+    def reshaped(self, tensor: str, shape: Shape) -> str:
+        return self.w.add("Reshape", tensor, self.w.sizes(shape), allowzero=1)
+
+
+Spelling: TypeAlias = Callable[..., str]
+
+
+def _direct(op: str, **attributes: str) -> Spelling:
+    """`attributes` maps ONNX's names to ours."""
+    return lambda c, *tensors: c.w.add(
+        op, *tensors, **{key: c.settings[ours] for key, ours in attributes.items()}
+    )
+
+
+def _flat(pads: Pads) -> list[int]:
+    return [pair[side] for side in (0, 1) for pair in pads]
+
+
+def _pads(slide: Slide, sizes: Shape, window: Shape) -> Pads:
+    if slide.pad != "same":
+        return slide.pad
+    # Only the remainder matters, so a free size is no obstacle where the stride divides it.
+    rests = [
+        (size - 1) - (size - 1) // step * step + 1 for size, step in zip(sizes, slide.stride, strict=True)
+    ]
+    return slide.pads(fixed(rests), fixed(window))
+
+
+def _sliding(c: Call, window: Shape) -> dict[str, Any]:
+    slide: Slide = c.settings["slide"]
+    dilated = set(slide.dilation) != {1}
+    given = {"strides": slide.stride, "dilations": slide.dilation if dilated else None}
+    if slide.pad == "same" and names_in(*c.shape(0)[2:]) and not dilated:  # ONNX Runtime refuses both at once
+        return given | {"auto_pad": "SAME_UPPER"}
+    return given | {"pads": _flat(_pads(slide, c.shape(0)[2:], window))}
+
+
+def _conv(c: Call, x: str, w: str) -> str:
+    op, window = "ConvInteger" if c.dtype == "i32" else "Conv", c.shape(1)[2:]
+    kernel = None if names_in(*window) else window
+    return c.w.add(op, x, w, group=c.settings["groups"], kernel_shape=kernel, **_sliding(c, window))
+
+
+def _in_floats(spelling: Spelling) -> Spelling:
+    """For products that ONNX has no integer form of. An f32 holds sums of up to 2^24 exactly."""
+
+    def spell(c: Call, *tensors: str) -> str:
+        if c.dtype != "i32":
+            return spelling(c, *tensors)
+        x, w = (concrete(c.shape(index), c.w.graph.dims) for index in (0, 1))
+        terms = product(
+            (x[0], *x[2:]) if c.node.op == "conv_weight_grad" else (w[0] // c.settings["groups"], *w[2:])
+        )
+        reach = product(255 if c.w.graph.types[name].dtype == "u8" else 128 for name in c.node.reads)
+        if fixed([terms * reach])[0] > 2**24:
+            raise Error(
+                "ONNX has no such op on integers, and its sums are too large for f32",
+                hint="give an operand a scale",
+            )
+        return c.w.cast(spelling(c, *(c.w.cast(tensor, "f32") for tensor in tensors)), "i32")
+
+    return spell
+
+
+def _conv_transpose(c: Call, x: str, w: str) -> str:
+    slide, window = c.settings["slide"], fixed(c.shape(1)[2:])
+    pads, extras = [], []
+    for axis, (before, _) in enumerate(_pads(slide, c.shape()[2:], window)):
+        full = (c.shape(0)[2 + axis] - 1) * slide.stride[axis] + slide.reach(axis, window[axis])
+        (cut,) = fixed([full - before - c.shape()[2 + axis]])
+        pads.append((before, max(cut, 0)))
+        extras.append(max(-cut, 0))
+    given = {"strides": slide.stride, "dilations": slide.dilation, "group": c.settings["groups"]}
+    return c.w.add(
+        "ConvTranspose", x, w, kernel_shape=window, pads=_flat(tuple(pads)), output_padding=extras, **given
+    )
+
+
+def _weight_grad(c: Call, dy: str, x: str) -> str:
+    """A conv of x with dy, in which the batch is the channels, and stride and dilation trade places."""
+    w, slide, groups = c.w, c.settings["slide"], c.settings["groups"]
+    (n, channels, *sizes), window = c.shape(1), c.shape()[2:]
+    spatial = list(range(2, 2 + len(sizes)))
+    apart = c.reshaped(x, (n, groups, channels // groups, *sizes))
+    turned = w.add("Transpose", apart, perm=[2, 1, 0, *(axis + 1 for axis in spatial)])
+    image = c.reshaped(turned, (channels // groups, groups * n, *sizes))
+    given = {
+        "strides": slide.dilation,
+        "dilations": slide.stride,
+        "pads": _flat(_pads(slide, tuple(sizes), window)),
+    }
+    sums = w.add("Conv", image, w.add("Transpose", dy, perm=[1, 0, *spatial]), group=groups, **given)
+    taps = w.add("Slice", sums, w.constant([0] * len(sizes)), w.sizes(window), w.constant(spatial))
+    return w.add("Transpose", taps, perm=[1, 0, *spatial])
+
+
+def _matmul(c: Call, a: str, b: str) -> str:
+    return c.w.add("MatMulInteger" if c.dtype == "i32" else "MatMul", a, b)
+
+
+def _linear(c: Call, x: str, w: str) -> str:
+    if len(c.shape(0)) == 2 and c.dtype != "i32":
+        return c.w.add("Gemm", x, w, transB=1)
+    return _matmul(c, x, c.w.add("Transpose", w, perm=[1, 0]))
+
+
+def _bias(c: Call, x: str, b: str) -> str:
+    after = len(c.shape()) - 1 - c.settings["axis"]
+    return c.w.add("Add", x, c.w.add("Unsqueeze", b, c.w.constant(range(1, after + 1))) if after else b)
+
+
+def _pool(c: Call, x: str) -> str:
+    given, is_max = c.settings, c.node.op == "max_pool"
+    ceil = int(given["ceil"] and given["slide"].pad != "same") or None
+    counts = None if is_max else int(given["count_pad"]) or None
+    attributes = {"kernel_shape": given["window"], "ceil_mode": ceil, "count_include_pad": counts}
+    return c.w.add("MaxPool" if is_max else "AveragePool", x, **attributes, **_sliding(c, given["window"]))
+
+
+def _reshape(c: Call, x: str) -> str:
+    """0 copies a size and -1 finds one, which spares most models the arithmetic on shapes."""
+    shape, before = c.shape(), c.shape(0)
+    brief = [
+        size if isinstance(size, int) else 0 if before[a : a + 1] == (size,) else -1
+        for a, size in enumerate(shape)
+    ]
+    if 0 in shape or brief.count(-1) > 1:
+        return c.reshaped(x, shape)
+    return c.w.add("Reshape", x, c.w.constant(brief))
+
+
+def _slice(c: Call, x: str) -> str:
+    limits = np.iinfo(np.int64)
+    lists = (
+        [max(min(n, limits.max), limits.min) for n in c.settings[key]]
+        for key in ("start", "stop", "axes", "step")
+    )
+    return c.w.add("Slice", x, *map(c.w.constant, lists)) if c.settings["start"] else x
+
+
+def _pad(c: Call, x: str) -> str:
+    given, type = c.settings, c.w.graph.types[c.node.name]
+    value = given["value"]
+    if value:  # as x's type holds it
+        value = to_real(to_stored(np.asarray(value, np.float64), type, c.w.arrays), type, c.w.arrays)
+    return c.w.add(
+        "Pad", x, c.w.constant(_flat(given["pad"])), *[c.number(value)] * bool(value), mode=given["mode"]
+    )
+
+
+def _resize(c: Call, x: str) -> str:
+    given = c.settings
+    if given["size"] is None:
+        target = [c.w.constant([1, 1, *given["scale"]], np.float32)]
+    else:
+        target = ["", c.w.sizes(c.shape())]
+    how = {"coordinate_transformation_mode": given["coordinates"], "nearest_mode": given["rounding"]}
+    return c.w.add("Resize", x, "", *target, mode=given["mode"], **how)
+
+
+SPELLINGS: dict[str, Spelling] = {
+    "conv": _conv,
+    "conv_transpose": _in_floats(_conv_transpose),
+    "conv_input_grad": _in_floats(_conv_transpose),
+    "conv_weight_grad": _in_floats(_weight_grad),
+    "matmul": _matmul,
+    "linear": _linear,
+    "bias": _bias,
+    "batch_norm": lambda c, *tensors: c.w.add(
+        "BatchNormalization", *tensors, epsilon=float(c.settings["eps"])
+    ),
+    "add": _direct("Add"),
+    "sub": _direct("Sub"),
+    "mul": _direct("Mul"),
+    "div": _direct("Div"),
+    "minimum": _direct("Min"),
+    "maximum": _direct("Max"),
+    "relu": _direct("Relu"),
+    "sigmoid": _direct("Sigmoid"),
+    "tanh": _direct("Tanh"),
+    "silu": lambda c, x: c.w.add("Mul", x, c.w.add("Sigmoid", x)),
+    "hard_swish": _direct("HardSwish"),
+    "hard_sigmoid": _direct("HardSigmoid", alpha="alpha", beta="beta"),
+    "clip": lambda c, x: c.w.add("Clip", x, c.number(c.settings["min"]), c.number(c.settings["max"])),
+    "leaky_relu": _direct("LeakyRelu", alpha="slope"),
+    "gelu": lambda c, x: c.w.add("Gelu", x, approximate="tanh" if c.settings["approximate"] else None),
+    "softmax": _direct("Softmax", axis="axis"),
+    "max_pool": _pool,
+    "avg_pool": _pool,
+    "global_avg_pool": _direct("GlobalAveragePool"),
+    "mean": lambda c, x: c.w.add(
+        "ReduceMean", x, c.w.constant(c.settings["axes"]), keepdims=int(c.settings["keep"])
+    ),
+    "flatten": _direct("Flatten", axis="axis"),
+    "reshape": _reshape,
+    "transpose": lambda c, x: c.w.add("Transpose", x, perm=c.settings["order"] or None),
+    "concat": _direct("Concat", axis="axis"),
+    "slice": _slice,
+    "pad": _pad,
+    "resize": _resize,
+}
