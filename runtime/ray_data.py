@@ -1,0 +1,82 @@
+"""Plans in Ray Data pipelines. docs/runtime.md has an example."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opgraph import photos
+from opgraph.errors import Error, Place
+from opgraph.files import place_of
+from opgraph.plan import Plan
+from opgraph.sizes import show
+from runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+__all__ = ["Predictor", "read_photos"]
+
+PHOTOS_IN_A_BLOCK = 64  # 10 MB at 224×224
+
+
+class Predictor:
+    """A class for `Dataset.map_batches`. Each worker makes one, and so an engine on its own device.
+
+    It takes the arguments of `Engine`. Where Ray gives a worker one GPU, "cuda" is that GPU.
+    """
+
+    def __init__(self, plan: Plan | str | os.PathLike[str], device: str = "auto", **options: Any) -> None:
+        self.engine = Engine(plan, device, **options)
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """`batch`, with a column for each output in place of those for the inputs."""
+        if not isinstance(batch, Mapping):
+            raise Error(
+                f"a batch must be a dict, not {type(batch).__name__}", hint='use batch_format="numpy"'
+            )
+        names = [port.name for port in self.engine.plan.inputs]
+        if lacking := [name for name in names if name not in batch]:
+            raise Error(f"the dataset has no column {lacking[0]}", hint=f"it has {', '.join(batch)}")
+        rows = len(next(iter(batch.values()), ()))
+        columns = {name: column for name, column in batch.items() if name not in names}
+        for name, array in self.engine({name: batch[name] for name in names}).items():
+            if array.shape[:1] != (rows,):
+                raise Error(f"output {name} has shape {show(array.shape)}, but the batch has {rows} rows")
+            # Arrow has no bf16 and no f8, and f32 holds both exactly.
+            is_foreign = array.dtype.name.startswith(("bfloat", "float8"))
+            columns[name] = array.astype(np.float32) if is_foreign else array
+        return columns
+
+
+def read_photos(folder: str | os.PathLike[str], plan: Plan) -> Dataset:
+    """A row for each photo in and under `folder`: its `path`, and its pixels as the plan's input takes them.
+
+    They are decoded on the workers, which must all see the folder at the same path.
+    """
+    root = Path(place_of(folder).file).absolute()
+    if not root.exists():
+        raise Error("no such file or folder", Place(str(root)))
+    frames = {p.name: photos.frame_of(plan.graph.types[p.name], plan.dims, p.nhwc) for p in plan.inputs}
+    takers = [(name, frame) for name, frame in frames.items() if frame]
+    if len(takers) != 1:
+        hint = "photos go to one u8 input of rank 4 with 1 or 3 channels"
+        raise Error(f"{plan.name} has {len(takers)} inputs that take photos", hint=hint)
+    ((name, frame),) = takers
+    if name == "path":
+        raise Error("the input path has the name of the column that holds the photos' paths")
+    rows = [{"path": str(file)} for file in photos.find(root)]
+    try:
+        import ray.data
+    except ImportError:
+        raise Error("read_photos needs Ray Data", hint="install the extra: opgraph[ray]") from None
+
+    def decode(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return batch | {name: np.stack([photos.read(Path(file), frame) for file in batch["path"]])}
+
+    listing = ray.data.from_items(rows, override_num_blocks=-(-len(rows) // PHOTOS_IN_A_BLOCK))
+    return listing.map_batches(decode, batch_size=PHOTOS_IN_A_BLOCK)
