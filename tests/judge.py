@@ -82,6 +82,9 @@ def assert_right(problem, plan, results, exact):
             real, error = grid.real(got), np.zeros(real.shape)
         elif value.name in stored:
             error = error + _half_step(value.grid, np.abs(value.grid.position(real))) * value.grid.scale
+        elif exact and value.op in ("quantize", "requantize"):  # a rounding that a pass moved or dropped
+            place = value.grid.position(real)
+            real = value.grid.real(np.where(np.abs(place % 1 - 0.5) <= TIE, place, np.rint(place)))
         reals[value.name], errors[value.name] = real, error
 
 

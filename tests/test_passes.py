@@ -1,5 +1,7 @@
 """What each pass rewrites and leaves alone, that results survive, and where steps are cut."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -9,9 +11,11 @@ from opgraph import resources
 from opgraph.check import check
 from opgraph.lowering import lower
 from opgraph.passes import PASSES
+from opgraph.passes.drop_roundings import drop_roundings
 from opgraph.passes.fix_sizes import fix_sizes
 from opgraph.passes.fold_batch_norm import fold_batch_norm
 from opgraph.passes.fold_constants import fold_constants
+from opgraph.passes.fold_pad import fold_pad
 from opgraph.passes.hoist_relu import hoist_relu
 from opgraph.passes.prune import prune
 from opgraph.passes.sign_bytes import sign_bytes
@@ -187,9 +191,92 @@ def test_a_relu_moves_ahead_of_a_rounding_that_nothing_else_reads(rounding):
     assert ops(rewritten(hoist_relu, f"{body}\noutput q")) == f"{op} relu"
 
 
+GRID = "requantize(scale=0.03125, zero_point=-100)"
+CAPS = "param caps: i8[1, 4, 1](scale=0.03125, zero_point=-100) = [-128, -90, 30, 127]"
+
+
+@pytest.mark.parametrize(
+    ("chain", "expected"),
+    [
+        (f"relu |> {GRID} |> minimum(caps) |> {GRID} |> relu |> {GRID}", "relu minimum relu requantize"),
+        (f"{GRID} |> dequantize |> clip(-0.3, 1.01) |> {GRID}", "dequantize clip requantize"),
+        (f"{GRID} |> {GRID} |> {GRID}", "requantize"),
+        (f"{GRID} |> maximum(-1) |> quantize(0.03125, 28, u8)", "maximum quantize"),
+        (f"{GRID} |> maximum(-1) |> quantize(0.03125, 0)", "clip maximum quantize"),
+        (f"{GRID} |> max_pool(2) |> {GRID} |> flatten", "requantize max_pool flatten"),
+        (f"{GRID} |> relu |> quantize(0.0625)", "requantize relu quantize"),
+        (f"{GRID} |> add(0.01) |> {GRID}", "requantize add requantize"),
+        (f"{GRID} |> minimum(x) |> {GRID}", "requantize minimum requantize"),
+        (f"{GRID} |> cast(bf16) |> {GRID}", "requantize cast requantize"),
+        (f"{GRID}\noutput z = y |> relu |> {GRID}", "requantize relu requantize"),
+    ],
+)
+def test_roundings_go_only_where_they_change_nothing(chain, expected):
+    body = f"input x: f32[N, 4, 500]\n{CAPS}\noutput y = x |> {chain}"
+    assert ops(rewritten(drop_roundings, body)) == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_tangle_of_clamps_and_roundings_keeps_its_bytes(seed):
+    pick = random.Random(seed).choice
+    grids = [GRID, GRID, "quantize(0.03125, 5)", "quantize(0.03125, 200, u8)", "quantize(0.0625)"]
+    grids += [f"quantize([0.03125, 0.0625, 0.125, 0.25], {zero}, axis=1)" for zero in (0, 0, [1, 2, 3, -99])]
+    clamps = ["relu", "minimum(caps)", "maximum(caps)", "clip(-2.1, 3.3)", "maximum(-0.7)", "dequantize"]
+    lines = [f"input v0: f32[N, 4, 500]\n{CAPS}"]
+    for index in range(1, 16):
+        source = pick([index - 1] * 9 + [index // 2])
+        lines.append(f"{pick([''] * 6 + ['output '])}v{index} = v{source} |> {pick(pick([grids, clamps]))}")
+    rewritten(drop_roundings, "\n".join([*lines, f"output y = v15 |> {GRID}"]))
+
+
+def test_a_chain_of_clamps_joins_the_conv_as_one_clamp():
+    body = f"""input x: i8[N, 4, 500](scale=0.015625, zero_point=3)
+        param w: i8[4, 1, 1](scale=0.03125) = [127, -70, 55, 90]
+        {CAPS}
+        y = conv(x, w, groups=4) |> relu |> {GRID} |> minimum(caps) |> {GRID}
+        output z = y |> relu |> {GRID}"""
+    plan = opgraph.compile(bound(body))
+    assert [[line.op for line in step.formula] for step in plan.steps] == [["fma", "max", "min"]]
+    x = np.tile(np.arange(-128, 122, dtype=np.int8), (2, 4, 2))
+    steps = np.rint((x - 3.0) * np.reshape([127, -70, 55, 90], (4, 1)) / 64).clip(0, 227)
+    expected = np.minimum(steps, np.reshape([-28, 10, 130, 227], (4, 1))).clip(0) - 100
+    np.testing.assert_array_equal(runtime.Engine(plan, "cpu")({"x": x})["z"], expected)
+
+
+AROUND = "pad([[0, 0], [0, 0], [1, 2]]"
+
+
+@pytest.mark.parametrize("x", ["f32[N, 2, 5]", "u8[N, 2, 5](scale=0.5, zero_point=77)"])
+@pytest.mark.parametrize(
+    ("chain", "expected"),
+    [
+        (f"{AROUND}) |> conv(w, stride=2)", "conv"),
+        (f"{AROUND}) |> {AROUND}) |> conv(w, pad=[[3, 0]])", "conv"),
+        (f"{AROUND})\noutput z = conv(y, w)", "pad conv"),
+        (f"{AROUND}) |> conv(w, stride=2, pad=same)", "pad conv"),
+        (f"{AROUND}, value=1) |> conv(w)", "pad conv"),
+        (f"{AROUND}, mode=edge) |> conv(w)", "pad conv"),
+        ("pad([[1, 0], [0, 0], [1, 1]]) |> conv(w)", "pad conv"),
+        (f"{AROUND}) |> max_pool(2)", "pad max_pool"),
+    ],
+)
+def test_only_zeros_around_an_image_fold_into_a_conv(x, chain, expected):
+    body = f"input x: {x}\nparam w: i8[3, 2, 3](scale=0.25)\noutput y = x |> {chain}"
+    assert ops(rewritten(fold_pad, body)) == expected
+
+
+def test_a_pad_folds_through_a_rounding_to_its_own_grid():
+    body = f"""input x: i8[N, 2, 5](scale=0.03125, zero_point=-100)
+        param w: i8[3, 2, 3](scale=0.25)
+        output y = x |> {AROUND}) |> {GRID} |> conv(w)"""
+    assert fused(opgraph.compile(bound(body))) == ["conv"]
+
+
 def test_a_nan_fares_as_the_arithmetic_page_says():
     x = np.float32([np.nan, -1, 1])
     assert run("input x: f32[3]\noutput y = x |> quantize(scale=1, zero_point=9) |> relu", x=x) == [0, 9, 10]
+    twice = "quantize(scale=1) |> maximum(1) |> quantize(scale=1)"
+    assert run(f"input x: f32[3]\noutput y = x |> {twice}", x=x) == [0, 1, 1]
     assert run("input x: f32[3]\noutput y = x |> quantize(scale=1, dtype=u8) |> cast", x=x) == [128, 0, 1]
 
 
