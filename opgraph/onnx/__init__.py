@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opgraph.errors import Error, Place
 
@@ -35,7 +35,7 @@ def read(
     with _reporting(Place(os.fspath(path))):
         from opgraph.onnx.files import load
 
-        return _imported(load(path), Path(path).stem, Path(path).absolute().parent, weights, dims)
+        return _imported(load(path), Path(path), weights, dims)
 
 
 def from_model(model: ModelProto, weights: Weights = None, dims: Mapping[str, int] | None = None) -> Graph:
@@ -51,7 +51,7 @@ def from_model(model: ModelProto, weights: Weights = None, dims: Mapping[str, in
             raise Error(
                 f"from_model takes a ModelProto, not {type(model).__name__}", hint="read takes a path"
             )
-        return _imported(model, model.graph.name, None, weights, dims)
+        return _imported(model, None, weights, dims)
 
 
 def tidy(graph: Graph, keep_names: bool = False) -> Graph:
@@ -84,13 +84,13 @@ def write(graph: Graph, path: str | os.PathLike[str], weights: Weights = None) -
 
 
 def _imported(
-    proto: ModelProto, name: Any, folder: Path | None, weights: Weights, dims: Mapping[str, int] | None
+    proto: ModelProto, path: Path | None, weights: Weights, dims: Mapping[str, int] | None
 ) -> Graph:
     from opgraph.onnx.importer import translate
     from opgraph.onnx.model import unpack, with_constants
 
-    model = with_constants(unpack(proto, folder), weights)
-    return translate(model, name if name and isinstance(name, str) else "model", dims or {})
+    model = with_constants(unpack(proto, path and path.absolute().parent), weights)
+    return translate(model, path.stem if path else model.name, str(path or "<model>"), dims or {})
 
 
 @contextmanager

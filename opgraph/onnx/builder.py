@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.check import check
-from opgraph.errors import Error
+from opgraph.errors import Error, Place
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.onnx.tensors import Known, Order, Tensor, Value, inverse, numeric
 from opgraph.sizes import Shape, Size, concrete
@@ -35,15 +35,15 @@ class Builder:
         self.wishes: dict[str, str] = {}
         self.whole: set[str] = set()  # roundings to i32 of numbers that were whole already
         self.unscaled: set[str] = set()  # values that were read as plain numbers, and must stay so
-        self._subject, self._count = "", 0
+        self._subject, self._count, self._place = "", 0, Place("")
         self._budget = MAX_FOLDED + 8 * elements
         self._unvarying: set[str] = set()
         self._copies: dict[str, list[str]] = defaultdict(list)
         self._transposes: dict[Value, str] = {}
 
-    def begin(self, tensor: str) -> None:
+    def begin(self, tensor: str, place: Place) -> None:
         """What is added from now on is part of making the ONNX tensor `tensor`, and is named after it."""
-        self._subject, self._count = tensor, 0
+        self._subject, self._count, self._place = tensor, 0, place
 
     def spend(self, elements: int) -> None:
         """Called before a constant is computed: a few bytes of a file can ask for any size."""
@@ -83,7 +83,7 @@ class Builder:
         if self._unvarying.issuperset(node.reads):
             self.spend(math.prod(concrete(type.shape, self.dims)))
             self._unvarying.add(name)
-        self.nodes[name], self.types[name] = replace(node, name=name), type
+        self.nodes[name], self.types[name] = replace(node, name=name, place=self._place), type
         for operand in node.reads:
             self.readers[operand].append(self.nodes[name])
         return name

@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from opgraph.check import check
-from opgraph.errors import Diagnostic, Error
+from opgraph.errors import Diagnostic, Error, Place
 from opgraph.ir import Graph, Output, fresh_name
 from opgraph.onnx import ports, signatures
 from opgraph.onnx.builder import Builder
-from opgraph.onnx.idioms import gather_activations
+from opgraph.onnx.idioms import plainly
 from opgraph.onnx.model import Model, Operation
 from opgraph.onnx.naming import renamed
 from opgraph.onnx.rounding import round_early
@@ -27,16 +27,16 @@ from opgraph.passes.prune import prune
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def translate(model: Model, name: str, dims: Mapping[str, int]) -> Graph:
+def translate(model: Model, name: str, file: str, dims: Mapping[str, int]) -> Graph:
     """A free size stays free, unless an op needs its number and `dims` gives one."""
     from opgraph.compiler import merged_dims
 
-    model = _needed(gather_activations(model))
+    model = _needed(plainly(model))
     nhwc = ports.channels_last_inputs(model)
     size_names, defaults = ports.free_sizes(model, nhwc)
     defaults, fixed = merged_dims(defaults, dims), set[str]()
     while True:
-        work = _Import(model, defaults)
+        work = _Import(model, file, defaults)
         for port in model.inputs:
             with work.reporting(f"input {port.name}"):
                 value = ports.declare(work.b, port, size_names, fixed, port.name in nhwc)
@@ -56,8 +56,9 @@ def translate(model: Model, name: str, dims: Mapping[str, int]) -> Graph:
 
 
 class _Import:
-    def __init__(self, model: Model, dims: Mapping[str, int]) -> None:
+    def __init__(self, model: Model, file: str, dims: Mapping[str, int]) -> None:
         self.model = model
+        self.file = file
         self.b = Builder(model.opset, dims, sum(array.size for array in model.constants.values()))
         self.tensors: dict[str, Tensor] = {
             name: Known(array, name) for name, array in model.constants.items()
@@ -73,7 +74,7 @@ class _Import:
                 self._add(operation)
         outputs = []
         for port in self.model.outputs:
-            self.b.begin(port.name)
+            self.b.begin(port.name, Place(self.file))
             with self.reporting(f"output {port.name}"):
                 if port.name in self.tensors:
                     outputs.append(ports.export(self.b, port.name, self.tensors[port.name]))
@@ -104,7 +105,7 @@ class _Import:
         signatures.screen(rule, operation)
         if len(found) < len(names):
             return
-        self.b.begin(operation.outputs[0])
+        self.b.begin(operation.outputs[0], Place(self.file, pointer=operation.name))
         results = signatures.apply(rule, self.b, operation, [self.tensors.get(n) for n in operation.inputs])
         for name in operation.outputs[len(results) :]:
             if name and name in self.read:

@@ -56,6 +56,7 @@ class Port:
 class Model:
     """`operations` are in order. An input that has a default is in both `inputs` and `constants`."""
 
+    name: str
     opset: int
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -114,7 +115,7 @@ def unpack(proto: onnx.ModelProto, folder: Path | None) -> Model:
         if _text(entry.key).startswith(DEFAULT_SIZE) and re.fullmatch("[0-9]{1,9}", _text(entry.value))
     }
     opset = opsets[0] if opsets else onnx.defs.onnx_opset_version()
-    return Model(opset, inputs, outputs, constants, ordered, sizes)
+    return Model(_text(graph.name) or "model", opset, inputs, outputs, constants, ordered, sizes)
 
 
 def with_constants(model: Model, weights: Weights) -> Model:

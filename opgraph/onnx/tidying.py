@@ -20,10 +20,22 @@ IN_TEXT = 8  # a param of at most so many elements is written in the graph itsel
 
 # What exporters and quantizers append to a name, and the parts of one that say only which op it is.
 _SUFFIX = re.compile(
-    r"(_(quantized|dequant|prequant|(Deq|Q)uantizeLinear(_Output|_Input)?|output_\d+)|(__|:|~)\d+|\.transposed)+$"
+    r"(_(quantized|quant|dequant|prequant|(Deq|Q)uantizeLinear(_Output|_Input)?|output_\d+)|(__|:|~)\d+|\.transposed)+$"
 )
 _OP = re.compile(r"([A-Z][A-Za-z]+(\dD)?|onnx::\w+|const_fold_opt|weight|bias|kernel|depthwise|y)")
-_ATEN = ("addmm", "cat", "conv2d", "convolution", "getitem", "hardtanh", "max_pool2d", "val", "view")
+_ATEN = (
+    "",
+    "as_strided",
+    "addmm",
+    "cat",
+    "conv2d",
+    "convolution",
+    "getitem",
+    "hardtanh",
+    "max_pool2d",
+    "val",
+    "view",
+)
 _ROUNDINGS = ("quantize", "requantize", "dequantize", "cast")
 _ROLES = {"bias": ("bias",), "batch_norm": ("gain", "shift", "mean", "var")}
 
@@ -98,12 +110,13 @@ def _roles(node: Node) -> tuple[str, ...]:
 
 
 def _layer(group: Group, params: set[str]) -> list[str]:
-    """The parts of the first name, among the step's values and params, that tells more than an op."""
+    """The parts of the first name, among the step's values, params and nodes, that tells more than an op."""
     last = group.nodes[-1].name
     if not _SUFFIX.search(last) and _tells(last):
         return last.split(".")
     weights = [name for node in group.nodes for name in node.reads if name in params]
-    for name in (*weights, *(node.name for node in group.nodes)):
+    makers = [node.place.pointer or "" for node in group.nodes if node.place]  # the model's own nodes
+    for name in (*weights, *makers, *(node.name for node in group.nodes)):
         parts: list[str] = []
         for part in _SUFFIX.sub("", name.partition(";")[0]).strip("/").split("/"):
             words = part.split(".")  # PyTorch writes /layer1/layer1.0/conv1
@@ -117,5 +130,5 @@ def _layer(group: Group, params: set[str]) -> list[str]:
 
 
 def _tells(name: str) -> bool:
-    counted = re.sub(r"_\d+$", "", name)
+    counted = re.sub(r"^node_.*|_\d+$", "", name)
     return is_bare(name) and len(name) <= 48 and not (_OP.fullmatch(name) or counted in (*OPS, *_ATEN))
