@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -213,6 +214,13 @@ def test_a_saved_result_runs_and_is_what_the_command_writes(name):
         assert Path("out", file).read_bytes() == Path(file).read_bytes()
     assert (report["int8"], report["f8"], report["float"]) == (["second", "y"], [], ["first"])
     assert report["layers"] == [vars(layer) for layer in result.layers]
+
+
+def test_the_example_in_the_docs_runs():
+    page = Path(__file__).parent.parent / "docs" / "quantize.md"
+    (code,) = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    exec(code, {})
+    assert opgraph.read("dense-int8.og").types["w"].dtype == "i8"
 
 
 def test_the_command_ends_with_the_table():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import check_target, is_plan, load_plan, read_graph, weights_file
+from opgraph.cli.loading import check_target, locate, weights_file
 from opgraph.cli.options import PATH, device_option, graph_argument, json_option, weight_options
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, progress, say, say_json, say_table
@@ -75,21 +75,21 @@ def quantize(
 ) -> None:
     """Makes an 8-bit graph from a float one, calibrated on your data, and reports each layer's noise."""
     import opgraph
+    from opgraph import graphfile
     from opgraph.quantizer import quantize_with_report
+    from opgraph.quantizer.api import float_graph
     from opgraph.quantizer.recipe import Recipe
     from opgraph.quantizer.samples import from_files
-    from opgraph.weights import bind
 
     if choices["percentile"] is not None and choices["ranges"] != "percentile":
         raise click.UsageError("--percentile needs --ranges percentile")
     recipe = Recipe(**{option: value for option, value in choices.items() if value is not None})
     require_our_runtime()
-    graph = load_plan(source, weights, dims)[0].graph if is_plan(source) else read_graph(source, dims)
+    graph = float_graph(locate(source), weights, dims)
     beside = output.with_suffix(".safetensors") if output.name else output
     read = [source, weights_file(graph, weights), *(Path(d.partition("=")[2] or d) for d in data)]
     check_target(output, (".og", ".json"), read)
     check_target(beside, (".safetensors",), read)
-    graph = bind(graph, weights)
     samples = from_files(opgraph.compile(graph), data, limit)
     check_target(beside, (".safetensors",), samples.files)
 
@@ -106,7 +106,7 @@ def quantize(
         quantized, layers = quantize_with_report(
             graph, lambda why: passes.enter_context(closing(batches(why))), device, recipe
         )
-    opgraph.Quantized(quantized, tuple(layers), samples.count).save(output)
+    graphfile.save(quantized, output)
     products = _products(quantized)
     if as_json:
         say_json(

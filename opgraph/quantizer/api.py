@@ -9,16 +9,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from opgraph import syntax
+from opgraph import graphfile, onnx, syntax
 from opgraph.compiler import compile, with_dims
 from opgraph.errors import Error, Place
-from opgraph.files import replacing
 from opgraph.ir import Graph
 from opgraph.quantizer import quantize_with_report
 from opgraph.quantizer.noise import Layer
 from opgraph.quantizer.recipe import DEFAULT, Recipe
 from opgraph.quantizer.samples import from_python
-from opgraph.weights import Weights, bind, write_arrays
+from opgraph.weights import Weights, bind
 
 
 @dataclass(frozen=True)
@@ -35,20 +34,12 @@ class Quantized:
         target = Path(path)
         if target.suffix.lower() not in (".og", ".json"):
             raise Error("a graph is saved to an .og or .json file", Place(os.fspath(path)))
-        beside = target.with_suffix(".safetensors")
-        for file in filter(os.path.exists, (target, beside)):
+        for file in filter(os.path.exists, (target, target.with_suffix(".safetensors"))):
             if any(os.path.exists(source) and file.samefile(source) for source in self._sources):
                 raise Error(
                     "was read to quantize, and would be lost", Place(str(file)), "choose another name"
                 )
-        graph = replace(self.graph, weights=beside.name)
-        in_text = {param.name for param in graph.params if param.value is not None}
-        text = syntax.json_text(graph) if target.suffix.lower() == ".json" else syntax.to_text(graph)
-        # Scales in the text belong to these weights, so neither file is replaced until both are written.
-        with replacing(target) as draft:
-            draft.write(text.encode())
-            draft.flush()
-            write_arrays(beside, {name: a for name, a in graph.arrays().items() if name not in in_text})
+        graphfile.save(self.graph, target)
 
 
 def quantize(
@@ -81,7 +72,7 @@ def quantize(
     share = DEFAULT.percentile if percentile is None else percentile
     recipe = Recipe(dtype, ranges, share, symmetric, balance, bias_correction, names)
 
-    graph = _read(source, weights, dims)
+    graph = float_graph(source, weights, dims)
     default_file = graph.weights and (graph.folder or Path()) / graph.weights
     files = [
         Path(f).absolute() for f in (source, weights, data, default_file) if isinstance(f, str | os.PathLike)
@@ -98,13 +89,18 @@ def quantize(
     )
 
 
-def _read(source: object, weights: Weights, dims: Mapping[str, int] | None) -> Graph:
-    """The bound graph, as it was written: a compiled one has casts that would stand in the way."""
+def float_graph(source: object, weights: Weights, dims: Mapping[str, int] | None) -> Graph:
+    """The bound graph, as it was written: a compiled one has casts that would stand in the way.
+
+    An ONNX model's values get the names that `opgraph import` gives them.
+    """
     if isinstance(source, dict):
         source = syntax.from_json(source)
     elif isinstance(source, str | os.PathLike):
         if Path(source).suffix.lower() == ".ogp":
             return compile(source, weights, dims).graph
+        if onnx.is_onnx(source):
+            return onnx.tidy(onnx.read(source, weights, dims))
         source = syntax.read(source)
     if not isinstance(source, Graph):
         raise Error(f"quantize takes a path, a dict or a Graph, not {type(source).__name__}")

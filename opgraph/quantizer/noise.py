@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,7 +76,7 @@ def operands_from(reals: Arrays, plan: Plan, given: dict[str, str]) -> Arrays:
     return {port: to_stored(reals[name], plan.graph.types[name], arrays) for name, port in given.items()}
 
 
-def signal_and_noise(plan: Plan, reals: Arrays, runs: Iterable[Arrays]) -> Iterator[tuple[str, list[float]]]:
+def signal_and_noise(plan: Plan, reals: Arrays, runs: Sequence[Arrays]) -> Iterator[tuple[str, list[float]]]:
     """For each of `reals`, its sum of squares, and then that of its difference from each run's."""
     graph, arrays, readers = plan.graph, plan.graph.arrays(), plan.graph.readers()
     for name, real in reals.items():
