@@ -34,6 +34,10 @@ GRAPHS = {
     "not finite": "input x: f32[N, 4]; z = relu(x); output y = div(z, z); output i = div(x, z) |> add(1)",
     "two activations": """input a: u8[N, 4, 9](scale=0.1, zero_point=3); input b: i8[N, 9, 5](scale=0.1)
         output y = matmul(a, b); output m = global_avg_pool(a)""",
+    "resampling": """input x: i8[N, 2, 9, 7](scale=0.1, zero_point=3); input f: f16[N, 2, 9, 7]
+        output a = resize(x, size=[20, 17], mode=linear); output b = resize(f, scale=1.7, mode=linear)
+        c = x |> resize(scale=2) |> pad(pad=[[0, 0], [0, 0], [1, 2], [0, 1]], value=0.77)
+        output d = slice(c, start=[1], stop=[9], axes=[3], step=[2]) |> mean(axes=[1, 3])""",
     "empty": "input x: i8[0, 4](scale=0.1); output y = sigmoid(x) |> quantize(scale=0.01)",
 }
 

@@ -1,0 +1,97 @@
+"""Compares a quantized plan with the float graph that it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from opgraph.errors import Error
+from opgraph.ir import Graph
+from opgraph.plan import Plan
+from opgraph.probes import Observer, exposed, isolated
+from opgraph.quantizer import prepared
+from opgraph.quantizer.equalization import MAX_GAIN, channel_sets
+from opgraph.quantizer.noise import decibels, operands_from, shared_steps, signal_and_noise
+from opgraph.sizes import show
+from opgraph.types import INTEGERS, Arrays, grid, to_real, to_stored
+from opgraph.verify.steps import TIE, beyond, distance
+
+
+@dataclass(frozen=True)
+class FloatReport:
+    """How a step's result differs from the float value, rounded to the same type.
+
+    `ties` says whether they explain all of it, and `balanced` that each channel's gain was fitted first.
+    The ratios are those of `quantizer.noise.Layer`.
+    """
+
+    result: str
+    dtype: str
+    elements: int
+    differing: int
+    grid_steps: int | None
+    largest_difference: float
+    ties: bool
+    balanced: bool
+    snr: float
+    snr_in_graph: float
+
+
+def compare_with_float(
+    plan: Plan, original: Graph, inputs: Arrays, run: Callable[[Plan, Arrays], Arrays], device: str
+) -> Iterator[FloatReport]:
+    """A report for each step that has a counterpart. `run` runs plans, and `original` runs on `device`."""
+    original = prepared(original)
+    pairs = _counterparts(plan, original)
+    values = Observer(original, pairs.values(), device)(inputs)
+    ours, arrays, types = run(exposed(plan), inputs), plan.graph.arrays(), plan.graph.types
+    rescaled = {name for found in channel_sets(original) for name in found.members}
+    reals = {}
+    for name, theirs in pairs.items():
+        real = values[theirs]
+        if real.shape != ours[name].shape:
+            message = f"{name} is {show(ours[name].shape)}, but {show(real.shape)} in the float graph"
+            raise Error(message, original.place)
+        gains = _gains(to_real(ours[name], types[name], arrays), real) if theirs in rescaled else 1.0
+        reals[name] = real.astype(np.float64) * gains
+
+    apart, given = isolated(plan, reals)
+    alone = run(apart, {**inputs, **operands_from(reals, plan, given)})
+    for name, (signal, *noises) in signal_and_noise(plan, reals, (alone, ours)):
+        type, got, real = types[name], ours[name], reals[name]
+        differing, steps, largest = distance(type, arrays, got, to_stored(real, type, arrays))
+        near = TIE * grid(type, arrays)[0]
+        ties = bool(differing) and type.dtype in INTEGERS and not beyond(type, arrays, got, real, near)
+        ratios = (decibels(signal, noise) for noise in noises)
+        balanced = pairs[name] in rescaled
+        yield FloatReport(name, type.dtype, got.size, differing, steps, largest, ties, balanced, *ratios)
+
+
+def _counterparts(plan: Plan, original: Graph) -> dict[str, str]:
+    """For a step's result, the float value of the same name, or that of the same output."""
+    ours, theirs = (
+        {value.name: (value.type.dtype, value.type.layout) for value in graph.inputs}
+        for graph in (plan.graph, original)
+    )
+    if ours != theirs:
+        wanted = ", ".join(f"{value.name}: {value.type}" for value in plan.graph.inputs)
+        raise Error(f"the float graph must take the same inputs: {wanted}", original.place)
+    # A pipe's inner values are numbered, and the numbers shift when roundings join it.
+    pairs = {step.result: step.result for step in shared_steps(plan, original) if "~" not in step.result}
+    outputs = {output.name: output.value for output in original.outputs}
+    if not (shared := [output for output in plan.graph.outputs if output.name in outputs]):
+        raise Error(f"the graphs share no output: the float one has {', '.join(outputs)}", original.place)
+    pairs |= {output.value: outputs[output.name] for output in shared}
+    return {step.result: pairs[step.result] for step in plan.steps if step.result in pairs}
+
+
+def _gains(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The factor for each channel, of those that balancing can give, that brings `theirs` nearest `ours`."""
+    axes = (0, *range(2, ours.ndim))
+    with np.errstate(all="ignore"):
+        fitted = (ours * theirs).sum(axes, keepdims=True) / np.square(theirs, dtype=float).sum(
+            axes, keepdims=True
+        )
+    return np.nan_to_num(fitted, nan=1).clip(1, MAX_GAIN)

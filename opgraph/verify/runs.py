@@ -1,0 +1,106 @@
+"""Says where two runs of one plan part, and whether rounding explains it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opgraph.plan import Plan
+from opgraph.probes import Runner, isolated
+from opgraph.types import Arrays
+from opgraph.verify.steps import distance, judge_steps, unlike_bytes
+
+Cause = Literal["equal", "ties", "tolerance", "inherited", "ours", "theirs", "bytes"]
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """How one step's result differs between our run and theirs. Its `cause` is one of:
+
+    - "ties", "tolerance": the operands are equal, and each side is as near the real result as it need be.
+    - "inherited": the operands differ, and each side is right for its own.
+    - "ours", "theirs": `unexplained` elements on that side are too far from the real result of its operands.
+    - "bytes": ties would explain it, but both sides are our back ends, which must round an exact step alike.
+    """
+
+    result: str
+    dtype: str
+    elements: int
+    differing: int
+    grid_steps: int | None
+    largest_difference: float
+    cause: Cause
+    unexplained: int
+
+    @property
+    def ok(self) -> bool:
+        return self.cause not in ("ours", "theirs", "bytes")
+
+
+@dataclass(frozen=True)
+class OutputReport:
+    """How one output differs between two devices. It is `exact` if every step that leads to it is."""
+
+    name: str
+    exact: bool
+    elements: int
+    differing: int
+    largest_difference: float
+
+    @property
+    def ok(self) -> bool:
+        return not (self.exact and self.differing)
+
+
+def compare_runs(
+    plan: Plan, inputs: Arrays, ours: Arrays, theirs: Arrays, foreign: bool, allow_tf32: bool = False
+) -> Iterator[TensorReport]:
+    """A report for each step whose result is in `theirs`. `ours` has them all.
+
+    `foreign` says that `theirs` comes from another runtime, which need not fuse or break ties as we do.
+    """
+    filled = theirs
+    if any(step.result not in theirs for step in plan.steps):  # our steps, on their values, stand in
+        apart, given = isolated(plan, theirs)
+        filled = {**Runner(apart, "cpu")({**inputs, **{p: theirs[n] for n, p in given.items()}}), **theirs}
+    verdicts = judge_steps(plan, inputs, ours, allow_tf32), judge_steps(plan, inputs, filled, unfused=foreign)
+    arrays, types, parted = plan.graph.arrays(), plan.graph.types, set[str]()
+    for step, our, their in zip(plan.steps, *verdicts, strict=True):
+        name = step.result
+        type = types.get(name) or types[step.sources[0]]  # a copy for an output has no type of its own
+        differing, steps, largest = distance(type, arrays, ours[name], filled[name])
+        cause: Cause
+        if not differing:
+            cause = "equal"
+        elif not our.ok or not their.ok:
+            cause = "theirs" if our.ok else "ours"
+        elif not parted.isdisjoint(step.reads):
+            cause = "inherited"
+        elif our.exact and not foreign:
+            cause = "bytes"
+        else:
+            cause = "ties" if our.exact and steps == 1 else "tolerance"
+        if differing:
+            parted.add(name)
+        if name in theirs or cause == "ours":
+            unexplained = differing and (our.unexplained or their.unexplained)
+            yield TensorReport(name, our.dtype, our.elements, differing, steps, largest, cause, unexplained)
+
+
+def compare_outputs(plan: Plan, first: Arrays, second: Arrays) -> list[OutputReport]:
+    inexact: set[str] = set()
+    for step in plan.steps:
+        if not plan.is_exact(step) or not inexact.isdisjoint(step.reads):
+            inexact.add(step.result)
+    reports = []
+    for port in plan.outputs:
+        a, b = first[port.name], second[port.name]
+        unlike = unlike_bytes(a, b)
+        largest = float(np.abs(a[unlike].astype(np.float64) - b[unlike].astype(np.float64)).max(initial=0))
+        reports.append(
+            OutputReport(port.name, port.tensor not in inexact, a.size, int(unlike.sum()), largest)
+        )
+    return reports

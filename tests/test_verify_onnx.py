@@ -1,0 +1,145 @@
+"""Against ONNX Runtime: right models pass, and a fault that is planted on the way in or out is found."""
+
+from pathlib import Path
+
+import float_problems
+import numpy as np
+import problems
+import pytest
+from test_verify import GRAPHS, compiled
+from test_verify_runs import call, folder, report, with_wrong_constant  # noqa: F401
+
+import opgraph
+import opgraph.onnx
+import runtime
+from opgraph.probes import exposed
+from opgraph.verify import compare_runs
+from opgraph.verify.onnx_runtime import exported_results
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+RANDOM = np.random.default_rng(0)
+CONSTANTS = {
+    "w": RANDOM.integers(-60, 60, (4, 4, 3, 3), np.int8),
+    "f": RANDOM.standard_normal((4, 4, 3, 3), np.float32) / 6,
+    "g": RANDOM.standard_normal((4, 4, 1, 1), np.float32) / 2,
+    "fine": np.float32(0.004),
+    "coarse": np.float32(0.05),
+    "zero": np.uint8(120),
+}
+# Channels last, with as many of them as rows and columns, so that a shape does not tell the order.
+QDQ = """m (float[N, 4, 4, 4] x) => (float[N, 4, 4, 4] y) {
+    q = QuantizeLinear(x, coarse, zero)
+    real = DequantizeLinear(q, coarse, zero)
+    image = Transpose<perm = [0, 3, 1, 2]>(real)
+    filters = DequantizeLinear(w, fine)
+    c = Conv<pads = [1, 1, 1, 1]>(image, filters)
+    last = Transpose<perm = [0, 2, 3, 1]>(c)
+    h = QuantizeLinear(last, coarse, zero)
+    r = DequantizeLinear(h, coarse, zero)
+    y = LeakyRelu<alpha = 0.1>(r)
+}"""
+FLOAT = """m (float[N, 4, 24, 24] x) => (float[N, 4, 48, 48] y) {
+    c = Conv<pads = [1, 1, 1, 1]>(x, f)
+    h = Relu(c)
+    scales = Constant<value = float[4] {1, 1, 2, 2}>()
+    up = Resize<mode = "linear">(h, , scales)
+    y = Conv(up, g)
+}"""
+
+
+def save(text, path="m.onnx", **options):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]>\n{text}')
+    read = {name for node in model.graph.node for name in node.input} - {i.name for i in model.graph.input}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(a, n) for n, a in CONSTANTS.items() if n in read
+    )
+    onnx.save(model, path, **options)
+
+
+@pytest.mark.parametrize("text", [QDQ, FLOAT], ids=["qdq", "float"])
+def test_a_model_is_held_to_onnx_runtime_at_every_step(text, device):
+    Path("far").mkdir()
+    save(text, "far/m.onnx", save_as_external_data=True, size_threshold=100)
+    found = report(f"verify far/m.onnx --dim N=8 --device {device} --no-tune")
+    assert (found["against"], len(found["steps"])) == ("onnxruntime", 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "step"),
+    [("[1, 1, 1, 1]", "[2, 1, 0, 1]", "r.transposed"), ("alpha = 0.1", "alpha = 0.1001", "y")],
+)
+def test_a_misread_node_is_found(old, new, step, monkeypatch):
+    save(QDQ)
+    save(QDQ.replace(old, new), "misread.onnx")
+    read = opgraph.onnx.read
+    monkeypatch.setattr(opgraph.onnx, "read", lambda _, *rest: read("misread.onnx", *rest))
+    lines = call("verify m.onnx --device cpu", 1).stdout.splitlines()
+    assert lines[-2].startswith(f"first difference from ONNX Runtime: {step}, in ")
+    assert lines[-2].endswith("ties do not explain it") and lines[-1].endswith(f"WRONG, first at {step}")
+
+
+def test_a_tie_that_onnx_runtime_breaks_otherwise_is_called_one():
+    """Half of all such means are ties, which the rounding of a sum in f32 decides."""
+    save("""m (uint8[N, 4, 30] x) => (uint8[N, 4, 15] y) {
+        real = DequantizeLinear(x, coarse, zero)
+        mean = AveragePool<kernel_shape = [2], strides = [2]>(real)
+        y = QuantizeLinear(mean, coarse, zero)
+    }""")
+    assert (
+        "by at most 1 grid step; rounding ties explain it"
+        in call("verify m.onnx --dim N=8 --device cpu").stdout
+    )
+
+
+def test_inputs_that_are_bound_to_constants_reach_onnx_runtime_too():
+    save(FLOAT.replace(" x)", " x, float[4, 4, 1, 1] g)"))
+    np.savez("g.npz", g=CONSTANTS["g"].astype(np.float64))
+    assert len(report("verify m.onnx --weights g.npz --device cpu")["steps"]) == 3
+
+
+@pytest.mark.parametrize("name", [name for name in GRAPHS if name != "empty"])
+def test_our_own_graphs_pass_through_the_exporter(name):
+    plan = compiled(GRAPHS[name])
+    plan.save("g.ogp")
+    found = report("verify g.ogp --against onnxruntime --device cpu")
+    assert [step["result"] for step in found["steps"]] == [step.result for step in plan.steps if step.nodes]
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+@pytest.mark.parametrize("draw", [problems.quantized, float_problems.inexact])
+def test_random_right_plans_raise_no_false_alarm(draw, seed):
+    problem = draw(seed)
+    plan = opgraph.compile(opgraph.parse(problem.text), problem.weights)
+    ours = runtime.Engine(exposed(plan), "cpu")(problem.inputs)
+    reports = list(compare_runs(plan, problem.inputs, ours, exported_results(plan, problem.inputs), True))
+    assert reports and all(report.ok for report in reports), problem.text
+
+
+def test_a_wrong_constant_of_ours_is_found_through_the_exporter():
+    with_wrong_constant(compiled(GRAPHS["int8"]), 1).save("g.ogp")
+    found = report("verify g.ogp --against onnxruntime --device cpu", 1)
+    assert (found["first_wrong"], found["steps"][1]["cause"]) == ("y", "ours")
+
+
+def test_what_onnx_runtime_refuses_is_an_error_that_says_so():
+    save(FLOAT)
+    model = onnx.load("m.onnx")
+    model.ir_version = 99
+    onnx.save(model, "m.onnx")
+    assert "m.onnx: ONNX Runtime cannot run it: " in call("verify m.onnx --device cpu", 1).stderr
+    call("verify m.onnx --device cpu --against reference")
+
+
+def test_a_float_model_is_quantized_and_compared_under_the_names_of_its_import():
+    save(FLOAT)
+    x = RANDOM.standard_normal((8, 4, 24, 24), np.float32)
+    np.save("x.npy", x)
+    assert report("quantize m.onnx --data x.npy -o q.og --device cpu")["int8"] == ["h", "y"]
+    (expected,) = onnxruntime.InferenceSession("m.onnx").run(None, {"x": x})
+    got = runtime.execute("q.og", {"x": x}, "cpu")["y"]
+    assert np.linalg.norm(got - expected) < 0.03 * np.linalg.norm(expected)
+    assert len(report("verify q.og --against m.onnx -i x.npy --device cpu")["steps"]) == 3
+    layers = opgraph.quantize("m.onnx", x, device="cpu", f16="h").layers
+    assert {layer.name: layer.operands for layer in layers if layer.operands} == {"h": "f16", "y": "i8"}
