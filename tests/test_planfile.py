@@ -1,6 +1,7 @@
 """The .ogp format, and files of version 1."""
 
 import hashlib
+import json
 import math
 import pickle
 import struct
@@ -16,8 +17,12 @@ import runtime
 from opgraph import planrecords, resources, steps
 from opgraph.plan import Tensor
 from opgraph.steps import Instruction, Operand, Step
+from opgraph.syntax import json_text
 from opgraph.types import DTYPES
 from opgraph.weights import random_weights
+from runtime.gpu.candidates import Target
+from runtime.gpu.layout import lay_out
+from runtime.gpu.offers import offers
 
 FILES = Path(__file__).parent / "files"
 
@@ -179,3 +184,30 @@ def test_a_failed_save_leaves_the_old_file(plan, tmp_path, monkeypatch):
     with pytest.raises(opgraph.Error, match="No space left"):
         plan.save(tmp_path / "p.ogp")
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("p.ogp", b"old")]
+
+
+def test_no_name_goes_into_a_kernels_source():
+    """Loading a plan without its GPU code would otherwise be no protection."""
+    graph = opgraph.read(resources.path("graphs/resnet18.og"))
+    for text in (json_text(graph), (FILES / "version1.json").read_text(encoding="utf-8")):
+        graph = opgraph.parse(text)
+        document = _marked(json.loads(text), {graph.name, *graph.types})
+        marked = opgraph.parse(json.dumps(document))
+        plan = opgraph.compile(marked, random_weights(marked))
+        assert all("MARK" in step.result for step in plan.steps[:3])
+        problems = lay_out(plan, plan.dims, {})[1]
+        spans = [problems[at : at + length] for at in range(len(problems)) for length in (1, 2, 3)]
+        found = [offer for span in spans for offer in offers(span, Target(), ["cuda"])]
+        kernels = [launch.kernel for offer in found for launch in getattr(offer, "launches", ())]
+        assert kernels and "MARK" not in repr(kernels)
+
+
+def _marked(value, names, key=None):
+    if isinstance(value, dict):
+        rename = key in ("inputs", "params")
+        return {
+            f"{k}*/MARK" if rename else k: _marked(v, names, None if rename else k) for k, v in value.items()
+        }
+    if isinstance(value, list):
+        return [_marked(item, names) for item in value]
+    return f"{value}*/MARK" if value in names and key not in ("op", "dtype", "mode") else value

@@ -1,0 +1,120 @@
+"""The examples in the README and the manual run, in order, each page in a folder of its own.
+
+An example is a whole graph, which is saved under its name; a `python` block; or a line that starts with
+`opgraph` in an indented or `sh` block. `<!-- not run -->` on the line above a block leaves it out.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import opgraph
+import runtime
+from opgraph.cli import main
+from opgraph.weights import random_weights, write_arrays
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCK = re.compile(
+    r"^(<!-- not run -->\n+)?(?:```(\w*)\n((?s:.*?))^```|((?:    \S.*\n(?: {5,}.*\n)*)+))", re.M
+)
+NEEDS_A_GPU = re.compile(r"cupy|[\"' ]cuda\b")
+NEEDS_A_CLUSTER = re.compile(r"^import ray$", re.M)
+
+# Takes the place of the real ResNets, which would need a download and minutes.
+SMALL_RESNET = """graph resnet(N=1) {
+  input image: u8[N, 3, 16, 16](layout=nhwc)
+  pixels = image |> cast |> div(255)
+  conv1 = pixels |> conv2d(3, 8, 3, stride=2, pad=1)
+  bn1 = conv1 |> norm(8) |> relu
+  maxpool = bn1 |> max_pool(window=3, stride=2, pad=1)
+  layer1.0 = basic(maxpool, 8)
+  features = layer1.0 |> global_avg_pool |> flatten
+  fc = dense(features, 8, 10)
+  output logits = fc
+}"""
+
+
+def examples(page):
+    """Each one's kind and text."""
+    for left_out, language, fenced, indented in BLOCK.findall(page):
+        if left_out:
+            continue
+        if language == "python":
+            yield "python", fenced
+        elif re.match(r'opgraph 1\n|\{\s*"opgraph"', fenced):
+            yield "graph", fenced
+        elif indented or language == "sh":
+            for line in (indented or fenced).replace("\\\n", "").splitlines():
+                yield from (("command", c.strip()) for c in line.split("&&") if c.split()[:1] == ["opgraph"])
+
+
+def command(line):
+    line, _, target = line.partition(" > ")
+    result = CliRunner().invoke(main, shlex.split(line, comments=True)[1:], catch_exceptions=False)
+    assert result.exit_code == 0, f"{line}\n{result.output}"
+    if target:
+        Path(target.split()[0]).write_bytes(result.stdout_bytes)
+
+
+@pytest.fixture(scope="module")
+def users_files(tmp_path_factory):
+    """What the pages take the reader to have: a clone, a checkpoint, photos, and models made from those."""
+    pytest.importorskip("onnx")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("user"))
+        shutil.copytree(ROOT / "graphs", "graphs")
+        text = Path("graphs/resnet18.og").read_text("utf-8").partition("\ngraph ")[0] + f"\n{SMALL_RESNET}"
+        for name in ("resnet18", "resnet50"):
+            Path(f"graphs/{name}.og").write_text(text, "utf-8")
+        write_arrays("model.safetensors", random_weights(opgraph.parse(text)))
+        Path("photos").mkdir()
+        for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)):
+            Image.fromarray(pixels).save(f"photos/{number}.jpg")
+        model = "graphs/resnet50.og --weights model.safetensors"
+        command(f"opgraph quantize {model} --data photos --device cpu -o resnet50-int8.og")
+        command(f"opgraph export {model} -o model.onnx")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, page in PAGES.items() if any(examples(page)) and n != "tutorial.md"]
+)
+def test_a_pages_examples_run(name, device, users_files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "page"))
+    names = {}
+    for kind, text in examples(PAGES[name]):
+        code = compile(text, name, "exec") if kind == "python" else None
+        if NEEDS_A_CLUSTER.search(text) or (device == "cpu" and NEEDS_A_GPU.search(text)):
+            continue
+        if kind == "graph":
+            Path(f"{opgraph.parse(text, name).name}.{'json' if text[0] == '{' else 'og'}").write_text(
+                text, "utf-8"
+            )
+        elif kind == "command":
+            command(text)
+        else:
+            exec(code, names)
+
+
+def test_examples_are_found_in_every_kind_of_block():
+    page = "    opgraph a \\\n      -b\n    pip c\n\n```sh\nd && opgraph e\n```\n```\nopgraph 1\n```\n"
+    page += "<!-- not run -->\n```python\nf\n```\n```python\ng\n    opgraph h\n```\n```\n$ opgraph i\n```\n"
+    assert list(examples(page)) == [
+        ("command", "opgraph a       -b"),
+        ("command", "opgraph e"),
+        ("graph", "opgraph 1\n"),
+        ("python", "g\n    opgraph h\n"),
+    ]
+
+
+def test_the_references_name_every_command_and_public_name():
+    assert set(re.findall(r"^\| \[`(\w+)`\]", PAGES["commands.md"], re.M)) == main.commands.keys()
+    rows = "\n".join(re.findall(r"^\| (.*?) \|", PAGES["runtime.md"], re.M))
+    assert {*opgraph.__all__, *runtime.__all__} <= set(re.findall(r"`(\w+)", rows))
