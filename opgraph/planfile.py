@@ -153,8 +153,11 @@ def _check_references(plan: Plan) -> None:
     ready = {name: shapes[name] for name in (*plan.constants, *(port.tensor for port in plan.inputs))}
     for step in plan.steps:
         _check_step(step, ready)
+        _require(step.nodes, plan.graph.producers)
         ready[step.result] = shapes[step.result]
     _require((port.tensor for port in plan.outputs), ready)
+    for ports, declared in ((plan.inputs, plan.graph.inputs), (plan.outputs, plan.graph.outputs)):
+        _require((port.name for port in ports), {each.name for each in declared})
 
 
 def _require(names: Iterable[str], known: Container[str]) -> None:

@@ -13,7 +13,10 @@ import pytest
 
 import opgraph
 from opgraph import resources, weights
+from opgraph.cli.explain import described_steps
+from opgraph.drawing import to_svg
 from opgraph.ops import OPS
+from opgraph.plantext import plan_text
 from opgraph.syntax import format_source, json_text, to_text
 
 ROUNDS = int(os.environ.get("OPGRAPH_FUZZ_ROUNDS", "400"))
@@ -128,7 +131,8 @@ def test_damaged_plan_headers_with_a_right_checksum(tmp_path):
         body += data[20 + length + -(20 + length) % 64 : -32]
         (tmp_path / "p.ogp").write_bytes(body + hashlib.sha256(body).digest())
         try:
-            opgraph.load(tmp_path / "p.ogp")
+            plan = opgraph.load(tmp_path / "p.ogp")
+            assert to_svg(plan) and plan_text(plan) and len(described_steps(plan)) == len(plan.steps)
         except opgraph.Error as error:
             assert "is not a valid plan file" in str(error)
             refused += 1

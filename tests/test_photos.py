@@ -35,6 +35,17 @@ def test_grey_and_colour_convert_both_ways(tmp_path):
     assert np.abs(luma[0] - PIXELS @ [0.299, 0.587, 0.114]).max() < 0.51
 
 
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("CMYK", "tif"), ("CMYK", "jpg"), ("P", "gif"), ("P", "png"), ("LA", "png"), ("1", "bmp")],
+)
+def test_other_colour_modes_give_the_same_pixels(tmp_path, mode, suffix):
+    colour = (255, 255, 255) if mode in ("LA", "1") else (255, 0, 51)
+    path = tmp_path / f"photo.{suffix}"
+    Image.new("RGB", (RGB.width, RGB.height), colour).convert(mode).save(path, quality=100)
+    assert (photos.read(path, RGB) == colour).all()
+
+
 def test_transparent_pixels_are_white(tmp_path):
     opaque = np.arange(24).reshape(4, 6, 1) % 2 == 0
     path = saved(tmp_path, np.dstack([PIXELS, opaque * np.uint8(255)]))

@@ -9,6 +9,7 @@ from typing import Literal
 from opgraph.drawing.times import Profile, microseconds
 from opgraph.ir import Graph, Node
 from opgraph.ops import OPS, products
+from opgraph.ops.record import Op
 from opgraph.plan import Plan
 from opgraph.sizes import show
 
@@ -33,7 +34,7 @@ def plan_boxes(plan: Plan, profile: Profile | None = None) -> list[Box]:
     boxes = _Boxes(graph)
     times = _times(profile) if profile else {}
     for step in plan.steps:
-        box = _box(graph, step.result, [nodes[name] for name in step.nodes if name in nodes])
+        box = _box(graph, step.result, [nodes[name] for name in step.nodes])
         tensor, (timed, bar) = plan.tensors[step.result], times.get(step.result, ((), None))
         notes = (*box.notes, f"ends because {step.cut}")
         type = f"{tensor.dtype}{show(tensor.shape)}"
@@ -89,13 +90,16 @@ def _box(graph: Graph, name: str, nodes: Sequence[Node], joint: str = " + ") -> 
     type, ops = graph.types[result], joint.join(_op(graph, node) for node in nodes)
     operands = dict.fromkeys(read for node in nodes for read in node.reads if read not in inner)
     notes = (f"{name}: {type}", ops, *(f"reads {read}: {graph.types[read]}" for read in operands))
-    return Box(_kind(nodes[0].op), name, (ops,), f"{type.dtype}{show(type.shape)}", notes)
+    return Box(
+        _kind([OPS[node.op] for node in nodes]), name, (ops,), f"{type.dtype}{show(type.shape)}", notes
+    )
 
 
-def _kind(op: str) -> Kind:
-    if OPS[op].fusion == "head":
-        return "product" if OPS[op] in products.OPS else "reduction"
-    return "move" if OPS[op].fusion == "moves" else "pointwise"
+def _kind(ops: Sequence[Op]) -> Kind:
+    """That of the op which is likely to cost the most."""
+    if heads := [op for op in ops if op.fusion == "head"]:
+        return "product" if any(op in products.OPS for op in heads) else "reduction"
+    return "move" if all(op.fusion == "moves" for op in ops) else "pointwise"
 
 
 def _op(graph: Graph, node: Node) -> str:
