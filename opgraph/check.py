@@ -16,10 +16,11 @@ from opgraph.ops import OPS
 from opgraph.ops.attributes import kind_named
 from opgraph.ops.record import REQUIRED, Call, Op, Refusal
 from opgraph.ops.scales import checked_grid
-from opgraph.sizes import Condition, Size, names_in, product
-from opgraph.types import DTYPES, INTEGERS, LIMITS, TensorType
+from opgraph.sizes import Condition, Size, concrete, names_in, parts_of, product, show
+from opgraph.types import DTYPES, INTEGERS, LIMITS, MAX_ELEMENTS, TensorType
 
 MAX_RANK = 8
+MAX_SIZE_PARTS = 64  # each resize by a fraction can double those of a named size
 
 
 def check(graph: Graph, earlier: Iterable[Diagnostic] = (), broken: Iterable[str] = ()) -> Graph:
@@ -43,7 +44,7 @@ def check(graph: Graph, earlier: Iterable[Diagnostic] = (), broken: Iterable[str
         raise Error(
             sorted(checker.faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
         )
-    conditions = tuple(dict.fromkeys(checker.conditions))
+    conditions = tuple(checker.conditions.values())
     return replace(graph, types=checker.types, settings=checker.settings, conditions=conditions)
 
 
@@ -60,7 +61,7 @@ class _Checker:
         self.exported: set[str] = set()
         self.types: dict[str, TensorType] = {}
         self.settings: dict[str, dict[str, Any]] = {}
-        self.conditions: list[Condition] = []
+        self.conditions: dict[tuple, Condition] = {}  # the first of each that says the same
 
     def declare(self, value: Input | Param) -> None:
         if not self._define(value.name, value.place):
@@ -98,7 +99,7 @@ class _Checker:
                 self.types[o] if isinstance(o, str) else TensorType("f32", ()) for o in node.operands
             ]
             call.after = self.makers.get(str(node.operands[0]))
-            self.types[node.name] = _within_rank(op.rule(call))
+            self.types[node.name] = _within_limits(call, op.rule(call))
             self.settings[node.name] = settings
             self.makers[node.name] = node.op
 
@@ -131,7 +132,9 @@ class _Checker:
             (fault,) = refusal.diagnostics
             self.faults.append(Diagnostic(f"{subject}: {fault.message}", place, fault.hint))
         prefix = f"{node.name} = {subject}" if node else subject
-        self.conditions += [replace(c, message=f"{prefix}: {c.message}") for c in call.conditions]
+        for c in call.conditions:
+            if (key := (c.left - c.right, c.relation)) not in self.conditions:
+                self.conditions[key] = replace(c, message=f"{prefix}: {c.message}")
 
     def _sound(self, scale: Any, zero_point: Any) -> bool:
         """Whether neither names a param that has a fault of its own."""
@@ -200,7 +203,9 @@ class _Checker:
         scale = None if type.scale is None else self._read("scale", "scale", type.scale)
         zero_point = self._read("zero_point", "zero_point", type.zero_point)
         axis = None if type.axis is None else self._read("axis", "integer", type.axis)
-        return _within_rank(checked_grid(call, TensorType(type.dtype, shape, scale, zero_point, axis)))
+        return _within_limits(
+            call, checked_grid(call, TensorType(type.dtype, shape, scale, zero_point, axis))
+        )
 
 
 def _check_operand_count(node: Node, op: Op) -> None:
@@ -236,9 +241,18 @@ def _check_param(call: Call, param: Param) -> None:
                 raise Refusal(f"{largest:g} is too large for {param.type.dtype}")
 
 
-def _within_rank(type: TensorType) -> TensorType:
+def _within_limits(call: Call, type: TensorType) -> TensorType:
     if type.rank > MAX_RANK:
         raise Refusal(f"rank {type.rank} is above the limit of {MAX_RANK}")
+    for axis, size in enumerate(type.shape):
+        if parts_of(size) > MAX_SIZE_PARTS:
+            message = f"the size of axis {axis} takes more than {MAX_SIZE_PARTS} names and divisions to write"
+            raise Refusal(message, hint="give the inputs' axes numbers in place of names")
+    sizes = concrete(type.shape, call.dims)
+    if math.prod(size or 1 for size in sizes) > MAX_ELEMENTS:  # an empty tensor has strides, too
+        raise Refusal(
+            f"the shape {show(sizes)} is above the limit of 2^{MAX_ELEMENTS.bit_length() - 1} elements"
+        )
     return type
 
 

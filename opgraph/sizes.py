@@ -22,7 +22,7 @@ class Quotient:
     bottom: Size
 
     def __str__(self) -> str:
-        top, bottom = (str(s) if str(s).isalnum() else f"({s})" for s in (self.top, self.bottom))
+        top, bottom = (text if text.isalnum() else f"({text})" for text in map(str, (self.top, self.bottom)))
         return f"{top}//{bottom}"
 
 
@@ -106,6 +106,12 @@ def names_in(*sizes: Size) -> set[str]:
             for factor in factors:
                 found |= {factor} if isinstance(factor, str) else names_in(factor.top, factor.bottom)
     return found
+
+
+def parts_of(size: Size) -> int:
+    """How many names and divisions it takes to write `size`."""
+    factors = (factor for factors, _ in _terms(size) for factor in factors)
+    return sum(1 if isinstance(f, str) else 1 + parts_of(f.top) + parts_of(f.bottom) for f in factors)
 
 
 def substitute(size: Size, values: Mapping[str, int]) -> Size:

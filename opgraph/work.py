@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opgraph.plan import Plan
+from opgraph.planindex import once_per_plan
 from opgraph.sizes import concrete
 from opgraph.steps import Pool, Product, Resize, Slice, Step
 from opgraph.types import DTYPES
@@ -35,22 +36,31 @@ def work_of(plan: Plan, results: Collection[str]) -> Work:
 
     Each tensor from outside is read once, and a result is written only if something outside reads it.
     """
-    wanted = {port.tensor for port in plan.outputs}
-    wanted.update(name for step in plan.steps if step.result not in results for name in step.reads)
+    makers, readers = _links(plan)
     operations: Counter[str] = Counter()
     elements: Counter[str] = Counter()
-    for step in plan.steps:
-        if step.result not in results or not (size := _size(plan, step.result)):
+    for step in (makers[name] for name in dict.fromkeys(results)):
+        if not (size := _size(plan, step.result)):
             continue
         if isinstance(step.head, Product):
             operations[plan.tensors[step.sources[0]].dtype] += 2 * _multiply_adds(plan, step, step.head)
         for index, name in enumerate(step.reads):
             if name not in results:
-                elements[name] = max(elements[name], _elements_read(plan, step, index))
-        if step.result in wanted:
+                elements[name] = max(elements[name], _elements_read(plan, step, name, index))
+        if any(reader not in results for reader in readers.get(step.result, ())):
             elements[step.result] = size
     moved = sum(count * DTYPES[plan.tensors[name].dtype].itemsize for name, count in elements.items())
     return Work(dict(operations), moved)
+
+
+@once_per_plan
+def _links(plan: Plan) -> tuple[dict[str, Step], dict[str, list[str | None]]]:
+    """By tensor: the step that makes it, and the results of those that read it, with None for the caller."""
+    readers: dict[str, list[str | None]] = {port.tensor: [None] for port in plan.outputs}
+    for step in plan.steps:
+        for name in step.reads:
+            readers.setdefault(name, []).append(step.result)
+    return {step.result: step for step in plan.steps}, readers
 
 
 def _shape(plan: Plan, name: str) -> tuple[int, ...]:
@@ -74,9 +84,9 @@ def _multiply_adds(plan: Plan, step: Step, head: Product) -> int:
     return math.prod(result) * x[-1]
 
 
-def _elements_read(plan: Plan, step: Step, index: int) -> int:
-    """Of `step.reads[index]`: all, or those that a slice, a resize or a sliding window meets."""
-    head, shape = step.head, _shape(plan, step.reads[index])
+def _elements_read(plan: Plan, step: Step, name: str, index: int) -> int:
+    """Of `step.reads[index]`, `name`: all, or those that a slice, a resize or a sliding window meets."""
+    head, shape = step.head, _shape(plan, name)
     if isinstance(head, Slice):
         return _size(plan, step.result)
     if isinstance(head, Resize) and index == 0:

@@ -43,7 +43,7 @@ def fuse(graph: Graph) -> list[Group]:
 def _why_stored(graph: Graph, group: Group, readers: list[Node | Output]) -> str:
     last = group.nodes[-1]
     dtype = graph.types[last.name].dtype
-    if any(isinstance(reader, Output) for reader in readers):
+    if readers and isinstance(readers[-1], Output):  # outputs come last
         return "it is an output"
     if OPS[last.op].fusion == "rounds" and dtype != "f32":
         return f"it is rounded to {dtype}"

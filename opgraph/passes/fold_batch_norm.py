@@ -31,10 +31,10 @@ def fold_batch_norm(graph: Graph) -> Graph:
     def real(name: str) -> np.ndarray:
         return to_real(arrays[name], graph.types[name], arrays)
 
-    def put(name: str, data: np.ndarray, dtype: str) -> str:
+    def put(norm: Node, name: str, data: np.ndarray, dtype: str) -> str:
         """Stores `data` as the param `name`, or beside it if others read that."""
         if len(readers[name]) > 1 or name in grids:
-            name = fresh_name(f"{name}.folded", taken)
+            name = fresh_name(f"{norm.name}.{name}", taken)
             taken.add(name)
         params[name] = Param(name, TensorType(dtype, data.shape), data=data)
         return name
@@ -57,9 +57,9 @@ def fold_batch_norm(graph: Graph) -> Graph:
             offsets = saturate(((real(bias.reads[1]) if bias else 0) - mean) * gain + shift, result)
         if not (np.isfinite(filters).all() and np.isfinite(offsets).all()):
             continue
-        nodes[conv.name] = replace(conv, operands=(x, put(w, filters, dtype)))
+        nodes[conv.name] = replace(conv, operands=(x, put(norm, w, filters, dtype)))
         nodes[norm.name] = Node(
-            norm.name, "bias", (conv.name, put(norm.reads[2], offsets, result)), {}, norm.place
+            norm.name, "bias", (conv.name, put(norm, norm.reads[2], offsets, result)), {}, norm.place
         )
         if bias:
             del nodes[bias.name]

@@ -9,7 +9,9 @@ from opgraph.steps import Concat, Pool, Product, Slice, Softmax, Step
 
 def batch_name(plan: Plan) -> str | None:
     """The named size, if there is one, along which rows never mix, so that spare rows do no harm."""
-    for name in plan.dims:
+    # A fixed size that was matched with the batch size would not grow with it.
+    matched = names_in(*(size for c in plan.conditions if c.relation == "==" for size in (c.left, c.right)))
+    for name in (name for name in plan.dims if name not in matched):
         shapes = [tensor.shape for tensor in plan.tensors.values() if name in names_in(*tensor.shape)]
         leads = all(_is_multiple(shape[0], name) and name not in names_in(*shape[1:]) for shape in shapes)
         if shapes and leads and all(_keeps_rows(plan, step, name) for step in plan.steps):
@@ -36,13 +38,10 @@ def _keeps_rows(plan: Plan, step: Step, name: str) -> bool:
     rank, head = len(plan.tensors[step.result].shape), step.head
     if not batched(step.result):
         return not any(map(batched, step.reads))
-    # A fixed size that was matched with the batch size would not grow with it.
     for tensor, trailing in ((o.tensor, o.trailing) for o in step.operands):
         shape = plan.tensors[tensor].shape
         if (len(shape) + trailing == rank and shape[:1] not in ((), (1,))) != batched(tensor):
             return False
-    if any(name in names_in(c.left, c.right) and c.relation == "==" for c in plan.conditions):
-        return False
     if isinstance(head, Softmax | Concat):
         return head.axis != 0
     if isinstance(head, Slice):

@@ -84,7 +84,7 @@ class _Layout:
         self.views: dict[str, View] = {}
         self.orders = {p.tensor: channels_last(4) for p in plan.inputs + plan.outputs if p.nhwc} | dict(given)
         for step in plan.steps:
-            for name in step.sources:
+            for name in dict.fromkeys(step.sources):
                 self.readers[name].append(step)
         for step in plan.steps:
             self.orders.setdefault(step.result, self._natural_order(step))
@@ -167,7 +167,7 @@ class _Layout:
             start += part.shape[axis]
             maker = self.makers.get(name)
             computed = maker and (isinstance(maker.head, Concat | Pad) or not isinstance(maker.head, Move))
-            free = name not in self.views and name not in self.ports and self._border(name)[1] is None
+            free = name not in self.views and name not in self.ports
             fits = self._order(name) == self._order(step.result) and part.alignment(whole.order[-1]) == 16
-            if computed and free and fits:
+            if computed and free and fits and self._border(name)[1] is None:
                 self.views[name] = part
