@@ -24,7 +24,7 @@ PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *so
 BLOCK = re.compile(
     r"^(<!-- not run -->\n+)?(?:```(\w*)\n((?s:.*?))^```|((?:    \S.*\n(?: {5,}.*\n)*)+))", re.M
 )
-NEEDS_A_GPU = re.compile(r"cupy|[\"' ]cuda\b")
+NEEDS_A_GPU = re.compile(r"cupy|[\"' ]cuda\b|--against cpu")
 NEEDS_A_CLUSTER = re.compile(r"^import ray$", re.M)
 
 # Takes the place of the real ResNets, which would need a download and minutes.
@@ -71,14 +71,16 @@ def users_files(tmp_path_factory):
         patch.chdir(folder := tmp_path_factory.mktemp("user"))
         shutil.copytree(ROOT / "graphs", "graphs")
         text = Path("graphs/resnet18.og").read_text("utf-8").partition("\ngraph ")[0] + f"\n{SMALL_RESNET}"
-        for name in ("resnet18", "resnet50"):
-            Path(f"graphs/{name}.og").write_text(text, "utf-8")
+        for name in ("graphs/resnet18.og", "graphs/resnet50.og", "resnet18.og"):
+            Path(name).write_text(text, "utf-8")
         write_arrays("model.safetensors", random_weights(opgraph.parse(text)))
         Path("photos").mkdir()
         for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)):
             Image.fromarray(pixels).save(f"photos/{number}.jpg")
         model = "graphs/resnet50.og --weights model.safetensors"
-        command(f"opgraph quantize {model} --data photos --device cpu -o resnet50-int8.og")
+        for name in ("resnet18", "resnet50"):
+            command(f"opgraph quantize {model} --data photos --device cpu -o {name}-int8.og")
+        command("opgraph compile resnet18-int8.og --device cpu -o resnet18.ogp")
         command(f"opgraph export {model} -o model.onnx")
     return folder
 
