@@ -41,6 +41,15 @@ RESULTS = """\
 | anything else | `f32` |
 
 A scale's axis follows the data. Where it cannot, as when `flatten` merges it with another, that is an error.
+
+## Named sizes
+
+Named sizes pass through every op: `resize(x, scale=2)` makes `2*H` of `H`, and `slice(x, [1], [-1])` makes
+`N - 2` of `N`. Whether an index of a `slice` lies inside a named size or past its end is settled at the
+default sizes, and a call at which it would fall on the other side is refused. To go to the end at any size,
+give a `stop` such as 1e18, or -1e18 going backward.
+
+A tensor may have 2⁴⁰ elements at the default sizes, and a size may take 64 names and divisions to write.
 """
 
 FUSION = {

@@ -164,6 +164,16 @@ def test_the_gpus_kernel_and_the_bytes_that_it_must_read(call, kernel, read):
     assert work_of(plan, ["cut"]).bytes == read + first.result.size * first.result.itemsize
 
 
+def test_no_reader_of_a_slice_moves_past_a_step_that_may_overwrite_its_source():
+    body = f"""{IMAGE}input other: i8[2, 16, 8, 8](scale=0.5)
+        input w: i8[16, 16, 1, 1](scale=0.5)
+        early = x |> slice([16], [32], [1]) |> conv(w) |> requantize(1)
+        output in_place = relu(x)
+        output y = conv(other, w) |> add(early)"""
+    order = [problem.step.result for problem in lay_out(compiled(body), {}, {})[1]]
+    assert order.index("early") < order.index("in_place")
+
+
 @pytest.mark.parametrize("seed", range(problems.SECOND, problems.SECOND + 2 * len(problems.SECOND_FAMILIES)))
 def test_they_survive_every_file_format(seed, tmp_path):
     problem = problems.quantized(seed)
