@@ -66,6 +66,7 @@ def to_model(graph: Graph, weights: Weights = None) -> ModelProto:
 
     A node's tensor has the node's name, and holds its stored values in its logical shape. An input or output
     is the array as the caller sees it. Where that is another tensor, the value's own is `NAME/value`.
+    Only a product that is one ONNX node with its bias has no tensor.
     """
     with _reporting(None):
         from opgraph.onnx.exporter import spell_out

@@ -34,10 +34,13 @@ def spell_out(graph: Graph) -> onnx.ModelProto:
         if value.type.layout:
             w.add("Transpose", value.name, perm=inverse(CHANNELS_LAST), name=w.tensors[value.name])
     faults = []
-    for node in graph.nodes:
+    products = _biased_products(graph)
+    inner = {product.name for product in products.values()}
+    nodes = [node for node in graph.nodes if node.name not in inner]
+    for node in nodes:
         w.subject = w.tensors[node.name]
         try:
-            _write(w, node)
+            _write(w, products.get(node.name, node), node.reads[1:] if node.name in products else ())
         except Error as error:
             (fault,) = error.diagnostics
             faults.append(Diagnostic(f"{node.name} = {node.op}: {fault.message}", node.place, fault.hint))
@@ -65,9 +68,7 @@ def spell_out(graph: Graph) -> onnx.ModelProto:
         [described(value.name, value.name, value.type) for value in graph.inputs],
         [described(output.name, output.value, output.type) for output in graph.outputs],
         w.initializers,
-        value_info=[
-            described(w.tensors[n.name], n.name) for n in graph.nodes if w.tensors[n.name] not in ports
-        ],
+        value_info=[described(w.tensors[n.name], n.name) for n in nodes if w.tensors[n.name] not in ports],
     )
     # Before opset 22, ceil_mode kept a window that starts in the padding.
     opset = 22 if any(settings.get("ceil") for settings in graph.settings.values()) else 21
@@ -94,7 +95,7 @@ def _name_tensors(w: Writer) -> None:
     graph = w.graph
     inputs = {value.name for value in graph.inputs}
     for port in graph.inputs + graph.outputs:
-        if not port.name or port.name != port.name.encode(errors="replace").decode():
+        if port.name != port.name.encode(errors="replace").decode():
             raise Error(f"ONNX cannot have an input or output named {port.name!r}", port.place)
     displaced = {value.name for value in graph.inputs if value.type.layout}
     for output in graph.outputs:
@@ -104,10 +105,24 @@ def _name_tensors(w: Writer) -> None:
             displaced.add(output.name)
     for name in graph.types:
         text = name.encode(errors="replace").decode()
-        w.tensors[name] = w.fresh(f"{text}/value") if name in displaced or text != name or not name else name
+        w.tensors[name] = w.fresh(f"{text}/value") if name in displaced or text != name else name
 
 
-def _write(w: Writer, node: Node) -> None:
+def _biased_products(graph: Graph) -> dict[str, Node]:
+    """For each bias that Conv or Gemm can take as an operand, that product. Runtimes fuse only this form."""
+    nodes, readers, found = {node.name: node for node in graph.nodes}, graph.readers(), {}
+    for node in graph.nodes:
+        product = nodes.get(node.reads[0]) if node.op == "bias" else None
+        if not product or len(readers[product.name]) > 1 or graph.settings[node.name]["axis"] != 1:
+            continue
+        type = graph.types[product.name]
+        takes = product.op in ("conv", "conv_transpose") or (product.op == "linear" and type.rank == 2)
+        if takes and type == graph.types[node.name] and type.dtype != "i32":
+            found[node.name] = product
+    return found
+
+
+def _write(w: Writer, node: Node, bias: tuple[str, ...]) -> None:
     """Most nodes are DequantizeLinear, an op on floats and QuantizeLinear. Plain integers stay integers."""
     type, op = w.graph.types[node.name], OPS[node.op]
     operands = [w.graph.types[name] for name in node.reads]
@@ -122,6 +137,6 @@ def _write(w: Writer, node: Node) -> None:
             dtype = type.dtype
         else:
             dtype = "f16" if type.dtype == "f16" and {t.dtype for t in operands} == {"f16"} else "f32"
-        tensors = [w.real(operand, dtype) for operand in node.operands]
+        tensors = [w.real(operand, dtype) for operand in node.operands + bias]
     result = tensors[0] if op.fusion == "rounds" else SPELLINGS[node.op](Call(w, node, dtype), *tensors)
     w.store(result, dtype, type, w.subject)

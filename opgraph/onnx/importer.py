@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from opgraph.check import check
+from opgraph.compiler import merged_dims
 from opgraph.errors import Diagnostic, Error, Place
 from opgraph.ir import Graph, Output, fresh_name
 from opgraph.onnx import ports, signatures
@@ -25,12 +26,14 @@ from opgraph.passes.prune import prune
 
 # What Python and NumPy raise when a rule meets operands and attributes that do not fit each other.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+_HINTS = {
+    "DynamicQuantizeLinear": "scales must be constants: quantize statically, or give opgraph the float model",
+    "Erf": "a GELU that is one node is supported, and opset 20 has one",
+}
 
 
 def translate(model: Model, name: str, file: str, dims: Mapping[str, int]) -> Graph:
     """A free size stays free, unless an op needs its number and `dims` gives one."""
-    from opgraph.compiler import merged_dims
-
     model = _needed(plainly(model))
     nhwc = ports.channels_last_inputs(model)
     size_names, defaults = ports.free_sizes(model, nhwc)
@@ -65,6 +68,7 @@ class _Import:
         }
         self.read = {name for op in model.operations for name in op.inputs} | {p.name for p in model.outputs}
         self.settled: set[str] = set()  # nodes that have the name of a tensor with their own dtype
+        self.varying = {port.name for port in model.inputs}
         self.wanted: set[str] = set()
         self.faults: list[Diagnostic] = []
 
@@ -98,12 +102,16 @@ class _Import:
         """A node that reads the result of a refused one is still refused for what it shows by itself."""
         names = [name for name in operation.inputs if name]
         found = [self.tensors[name] for name in names if name in self.tensors]
-        constant = all(isinstance(tensor, Known) for tensor in found)
+        if operation.op not in ("Shape", "Size") and self.varying.intersection(names):
+            self.varying.update(operation.outputs)
+        lost = {name for name in names if name not in self.tensors}
+        constant = all(isinstance(tensor, Known) for tensor in found) and not lost & self.varying
         rule = FOLDS[operation.op] if constant and operation.op in FOLDS else RULES.get(operation.op)
         if rule is None:
-            raise Error("is supported only on constants" if operation.op in FOLDS else "is not supported")
+            message = "is supported only on constants" if operation.op in FOLDS else "is not supported"
+            raise Error(message, hint=_HINTS.get(operation.op))
         signatures.screen(rule, operation)
-        if len(found) < len(names):
+        if lost:
             return
         self.b.begin(operation.outputs[0], Place(self.file, pointer=operation.name))
         results = signatures.apply(rule, self.b, operation, [self.tensors.get(n) for n in operation.inputs])
@@ -139,8 +147,9 @@ def _needed(model: Model) -> Model:
             live.update(operation.inputs)
             kept.append(operation)
     inputs = tuple(port for port in model.inputs if port.name not in model.constants)
-    if len({port.name for port in inputs}) < len(inputs):
-        raise Error("is damaged: two inputs have one name")
+    for ports_of_a_kind in (inputs, model.outputs):
+        if len({port.name for port in ports_of_a_kind} - {""}) < len(ports_of_a_kind):
+            raise Error("is damaged: an input or output has no name, or that of another")
     return replace(model, inputs=inputs, operations=tuple(reversed(kept)))
 
 

@@ -172,7 +172,7 @@ def _port(info: onnx.ValueInfoProto) -> Port:
 def _operation(node: onnx.NodeProto, folder: Path | None) -> Operation:
     op = _text(node.op_type)
     op = op if node.domain in ("", "ai.onnx") else f"{_text(node.domain)}.{op}"
-    name = _text(node.name or next(iter(node.output), ""))
+    name = _text(node.name or next(filter(None, node.output), ""))
     attributes = {}
     for attribute in node.attribute:
         try:

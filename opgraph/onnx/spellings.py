@@ -74,10 +74,10 @@ def _sliding(c: Call, window: Shape) -> dict[str, Any]:
     return given | {"pads": _flat(_pads(slide, c.shape(0)[2:], window))}
 
 
-def _conv(c: Call, x: str, w: str) -> str:
+def _conv(c: Call, *tensors: str) -> str:
     op, window = "ConvInteger" if c.dtype == "i32" else "Conv", c.shape(1)[2:]
     kernel = None if names_in(*window) else window
-    return c.w.add(op, x, w, group=c.settings["groups"], kernel_shape=kernel, **_sliding(c, window))
+    return c.w.add(op, *tensors, group=c.settings["groups"], kernel_shape=kernel, **_sliding(c, window))
 
 
 def _in_floats(spelling: Spelling) -> Spelling:
@@ -101,7 +101,7 @@ def _in_floats(spelling: Spelling) -> Spelling:
     return spell
 
 
-def _conv_transpose(c: Call, x: str, w: str) -> str:
+def _conv_transpose(c: Call, *tensors: str) -> str:
     slide, window = c.settings["slide"], fixed(c.shape(1)[2:])
     pads, extras = [], []
     for axis, (before, _) in enumerate(_pads(slide, c.shape()[2:], window)):
@@ -111,7 +111,12 @@ def _conv_transpose(c: Call, x: str, w: str) -> str:
         extras.append(max(-cut, 0))
     given = {"strides": slide.stride, "dilations": slide.dilation, "group": c.settings["groups"]}
     return c.w.add(
-        "ConvTranspose", x, w, kernel_shape=window, pads=_flat(tuple(pads)), output_padding=extras, **given
+        "ConvTranspose",
+        *tensors,
+        kernel_shape=window,
+        pads=_flat(tuple(pads)),
+        output_padding=extras,
+        **given,
     )
 
 
@@ -137,9 +142,9 @@ def _matmul(c: Call, a: str, b: str) -> str:
     return c.w.add("MatMulInteger" if c.dtype == "i32" else "MatMul", a, b)
 
 
-def _linear(c: Call, x: str, w: str) -> str:
+def _linear(c: Call, x: str, w: str, *bias: str) -> str:
     if len(c.shape(0)) == 2 and c.dtype != "i32":
-        return c.w.add("Gemm", x, w, transB=1)
+        return c.w.add("Gemm", x, w, *bias, transB=1)
     return _matmul(c, x, c.w.add("Transpose", w, perm=[1, 0]))
 
 

@@ -53,9 +53,9 @@ class NeedsNumbers(Error):
 
     def __init__(self, *sizes: Size) -> None:
         self.names = names_in(*sizes)
-        first = min(self.names)
-        message = f"needs a number for the free size {', '.join(sorted(self.names))}"
-        super().__init__(message, hint=f"--dim {first}=SIZE, or dims=, fixes it")
+        options = " ".join(f"--dim {name}=SIZE" for name in sorted(self.names))
+        message = f"needs the value of {' and '.join(sorted(self.names))}, which the model leaves free"
+        super().__init__(message, hint=f"give {options}, or dims=")
 
 
 def fixed(sizes: Sequence[Size]) -> tuple[int, ...]:

@@ -12,7 +12,12 @@ from opgraph.check import check
 from opgraph.ir import Graph, Node, Param
 from opgraph.lowering.fusion import Group, fuse
 from opgraph.onnx.naming import renamed
+from opgraph.onnx.rules.layers import brief_pad
 from opgraph.ops import OPS
+from opgraph.passes.drop_roundings import drop_roundings
+from opgraph.passes.fold_pad import fold_pad
+from opgraph.passes.hoist_relu import hoist_relu
+from opgraph.passes.prune import prune
 from opgraph.quantizer.naming import name_by_step
 from opgraph.syntax.spelling import is_bare
 
@@ -22,7 +27,7 @@ IN_TEXT = 8  # a param of at most so many elements is written in the graph itsel
 _SUFFIX = re.compile(
     r"(_(quantized|quant|dequant|prequant|(Deq|Q)uantizeLinear(_Output|_Input)?|output_\d+)|(__|:|~)\d+|\.transposed)+$"
 )
-_OP = re.compile(r"([A-Z][A-Za-z]+(\dD)?|onnx::\w+|const_fold_opt|weight|bias|kernel|depthwise|y)")
+_OP = re.compile(r"([A-Z][A-Za-z]+(\dD)?|onnx::\w+|const_fold_opt|weight|bias|kernel|depthwise|value|y)")
 _ATEN = (
     "",
     "as_strided",
@@ -37,13 +42,24 @@ _ATEN = (
     "view",
 )
 _ROUNDINGS = ("quantize", "requantize", "dequantize", "cast")
-_ROLES = {"bias": ("bias",), "batch_norm": ("gain", "shift", "mean", "var")}
+_ROLES = {"add": "bias", "sub": "shift", "mul": "gain", "div": "divisor", "minimum": "max", "maximum": "min"}
 
 
 def tidy(graph: Graph, keep_names: bool = False) -> Graph:
-    """The same arithmetic. With `keep_names`, only the values inside a step lose their names."""
+    """The same results. With `keep_names`, only the values inside a step lose their names."""
+    graph = prune(fold_pad(drop_roundings(hoist_relu(graph))))
     graph = name_by_step(graph if keep_names else renamed(graph, _short_names(graph)))
-    return check(replace(graph, params=tuple(map(_in_text, graph.params))))
+    return check(
+        replace(graph, params=tuple(map(_in_text, graph.params)), nodes=tuple(map(_brief, graph.nodes)))
+    )
+
+
+def _brief(node: Node) -> Node:
+    """A conv that has taken in a pad has its padding in the longest form."""
+    pad = node.attributes.get("pad")
+    if node.op != "conv" or not isinstance(pad, tuple) or not isinstance(pad[0], tuple):
+        return node
+    return replace(node, attributes={**node.attributes, "pad": brief_pad(pad) or 0})
 
 
 def _in_text(param: Param) -> Param:
@@ -59,8 +75,12 @@ def _short_names(graph: Graph) -> dict[str, str]:
     groups = fuse(graph)
     layers = [_layer(group, params) for group in groups]
     roots = Counter(layer[0] for layer in layers if len(layer) > 1)
-    if len(roots) == 1 and roots.total() > len(groups) // 2:  # the model's own name
-        layers = [layer[1:] if len(layer) > 1 else layer for layer in layers]
+    for root, count in roots.most_common(1):
+        if count > len(groups) // 2:  # the model's own name
+            layers = [
+                layer[1:] if layer[:1] == [root] and _tells(".".join(layer[1:])) else layer
+                for layer in layers
+            ]
 
     names = {value.name: value.name for value in graph.inputs}
     names |= {output.value: output.value for output in graph.outputs if output.value == output.name}
@@ -83,10 +103,12 @@ def _short_names(graph: Graph) -> dict[str, str]:
     # Products go first: the steps around one often have its layer in their names too.
     for group, layer in sorted(zip(groups, layers, strict=True), key=lambda pair: not _is_product(pair[0])):
         last, op, step = group.nodes[-1], (group.head or group.nodes[0]).op, ".".join(layer)
-        if not layer or (op in _ROUNDINGS and step != last.name):
+        if not layer and last.name in names and is_bare(last.name):
+            step = last.name
+        elif not layer or (op in _ROUNDINGS and step != last.name):
             step = free(op, numbered=True)
         elif step != last.name or last.name not in names:
-            step = free(f"{step}.{op}" if step in taken else step)
+            step = free(f"{step}.{op}" if step in taken and not step.endswith(op) else step)
         names.setdefault(last.name, step)
         for node in group.nodes:
             names.setdefault(node.name, free(f"{step}~"))
@@ -104,9 +126,13 @@ def _is_product(group: Group) -> bool:
 
 
 def _roles(node: Node) -> tuple[str, ...]:
-    if node.op in _ROLES:
-        return ("x", *_ROLES[node.op])
-    return ("x", "weight") if OPS[node.op].fusion == "head" else (node.op,) * len(node.operands)
+    if node.op == "batch_norm":
+        return ("x", "gain", "shift", "mean", "var")
+    return (
+        ("x", "weight")
+        if OPS[node.op].fusion == "head"
+        else (_ROLES.get(node.op, node.op),) * len(node.operands)
+    )
 
 
 def _layer(group: Group, params: set[str]) -> list[str]:

@@ -30,6 +30,7 @@ class Writer:
         self.tensors: dict[str, str] = {}
         self.subject = ""  # the tensor that is being made, after which those on the way are named
         self._taken = {*graph.types, *(output.name for output in graph.outputs)}
+        self._unnamed: str | None = None  # the last node's result, if it is no value's
         self._made: dict[tuple, Any] = {}
 
     def fresh(self, wish: str) -> str:
@@ -38,7 +39,9 @@ class Writer:
 
     def add(self, op: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
         """Adds a node, and gives its result. Attributes that are None are left out."""
-        name = self.fresh(f"{self.subject}/{op}") if name is None else name
+        self._unnamed = None
+        if name is None:
+            name = self._unnamed = self.fresh(f"{self.subject}/{op}")
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
@@ -61,32 +64,21 @@ class Writer:
         if not isinstance(value, str):
             return self.constant(value, DTYPES[dtype])
         type = self.graph.types[value]
-        if type.scale is None and type.dtype == dtype:
-            return self.stored(value)
-        if (key := ("real", value, dtype)) not in self._made:
-            name = self.fresh(f"{value}/{dtype}")
-            if type.scale is None or dtype != "f32":
-                self.cast(self.stored(value) if type.scale is None else self.real(value, "f32"), dtype, name)
-            elif type.dtype == "i32" and type.zero_point != 0:  # DequantizeLinear has none for i32
-                scale, zero_point = (self.constant(a, np.float32) for a in grid(type, self.arrays))
-                self.add(
-                    "Mul", self.add("Sub", self.cast(self.stored(value), dtype), zero_point), scale, name=name
-                )
-            else:
-                self.add("DequantizeLinear", self.stored(value), *self._grid(type), axis=type.axis, name=name)
-            self._made[key] = name
-        return self._made[key]
+        if type.scale is None:
+            return self.stored(value) if type.dtype == dtype else self.cast(self.stored(value), dtype)
+        if dtype != "f32":
+            return self.cast(self.real(value, "f32"), dtype)
+        if type.dtype == "i32" and type.zero_point != 0:  # DequantizeLinear has none for i32
+            scale, zero_point = (self.constant(a, np.float32) for a in grid(type, self.arrays))
+            return self.add("Mul", self.add("Sub", self.cast(self.stored(value), dtype), zero_point), scale)
+        return self.add("DequantizeLinear", self.stored(value), *self._grid(type), axis=type.axis)
 
     def store(self, tensor: str, dtype: str, type: TensorType, name: str) -> None:
         """Makes the tensor `name`, of `type`, from the real numbers in `tensor`, which is of `dtype`."""
         if type.scale is None and type.dtype == dtype:
-            if (
-                self.nodes
-                and self.nodes[-1].output[0] == tensor
-                and tensor.startswith(f"{self.subject}/")
-                and tensor not in self._made.values()
-            ):
+            if tensor == self._unnamed:
                 self.nodes[-1].output[0] = self.nodes[-1].name = name
+                self._unnamed = None
             else:
                 self.add("Identity", tensor, name=name)
         elif type.dtype in FLOATS:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from opgraph.errors import Error
 from opgraph.onnx.builder import Builder
-from opgraph.onnx.grids import holds, numbers
+from opgraph.onnx.grids import grid_of, holds, numbers, quantized
 from opgraph.onnx.rules.constants import of_sizes
 from opgraph.onnx.rules.moves import kept, reshaped
 from opgraph.onnx.signatures import Ints, Rule
-from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor, axis_of, fixed, floats, inverse, writable
+from opgraph.onnx.tensors import CHANNELS_LAST, Known, NeedsNumbers, Tensor, axis_of, fixed, inverse, writable
 from opgraph.sampling import Beyond, Coordinates, Rounding
-from opgraph.sizes import Size, evaluate
+from opgraph.sizes import Size, evaluate, names_in
 from opgraph.syntax.spelling import shortest_f32
 from opgraph.types import FLOATS
 
@@ -170,29 +170,36 @@ def _resize(
     if not changed:
         return x
     # Ours leaves the first two axes alone, so a channels-last image goes in channels first.
-    order = (0, 2, 3, 1) if len(shape) == 4 and 1 in changed and 3 not in changed else None
+    order = CHANNELS_LAST if len(shape) == 4 and 1 in changed and 3 not in changed else None
     spatial = [axis for axis in each if (order[axis] if order else axis) >= 2]
     if not set(changed) <= set(spatial):
         fixed([size for axis in changed for size in (each[axis], same[axis])])
         raise Error(f"resizes axis {changed[0]}, and only spatial axes are supported")
-    target = tuple(each[axis] for axis in spatial)
-    if key == "size" and not all(map(writable, target)):
-        ratios = [each[axis] // shape[axis] for axis in spatial]
-        if all(each[a] == r * shape[a] and isinstance(r, int) for a, r in zip(spatial, ratios, strict=True)):
-            key, target = "scale", tuple(ratios)
-    if key == "scale":
-        target = shortest_f32(target[0] if len(set(target)) == 1 else target)
-    attributes = {
-        key: target,
+    coordinates = coordinate_transformation_mode
+    attributes = _target(key, [each[axis] for axis in spatial], [shape[axis] for axis in spatial]) | {
         "mode": None if mode == "nearest" else mode,
-        "coordinates": None
-        if coordinate_transformation_mode == "half_pixel"
-        else coordinate_transformation_mode,
+        "coordinates": None if coordinates == "half_pixel" else coordinates,
         "rounding": None if mode == "linear" or nearest_mode == "round_prefer_floor" else nearest_mode,
     }
-    if mode == "linear":
-        floats(x)
-    return replace(kept(b, x, "resize", b.operand(x, order), **attributes), order=order)
+    source = b.operand(x, order)
+    y = kept(b, x, "resize", source, **attributes)
+    if mode == "linear" and x.dtype not in FLOATS:  # stored values are blended, and rounded again
+        if x.dtype not in ("i8", "u8"):
+            raise Error(f"mode=linear is not supported on {x.dtype}")
+        return b.transposed(
+            quantized(b, replace(y, dtype="f32"), grid_of(b, source), x.dtype), order or tuple(each)
+        )
+    return replace(y, order=order)
+
+
+def _target(key: str, given: Sequence[Any], before: Sequence[Size]) -> dict[str, Any]:
+    """A resize's `size` or `scale`, as a graph file can spell it."""
+    if key == "size" and not all(map(writable, given)):
+        ratios = [after // size for after, size in zip(given, before, strict=True)]
+        if names_in(*ratios) or list(given) != [r * size for r, size in zip(ratios, before, strict=True)]:
+            raise NeedsNumbers(*given)
+        key, given = "scale", ratios
+    return {key: shortest_f32(given[0] if key == "scale" and len(set(given)) == 1 else tuple(given))}
 
 
 def _upsample(

@@ -1,0 +1,97 @@
+"""ONNX's own node tests: each passes, or is refused by name for a reason that docs/onnx.md gives."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_models import onnx
+
+import opgraph
+import runtime
+from opgraph.onnx import from_model
+from opgraph.onnx.rules import FOLDS, RULES
+
+MANUAL = (Path(__file__).parent.parent / "docs" / "onnx.md").read_text("utf-8")
+OTHER_DTYPES = r"(double|float64|bool|string|u?int(2|4|16|64)|uint32|float[468]\w+|sequence|optional)"
+# Why a test may be refused although its ops are all claimed.
+LIMITS = re.compile(
+    "|".join(
+        [
+            rf".*(is|to) {OTHER_DTYPES}\b",
+            r"(Add|Sub|Mul|Div) .*: is not supported on [iu]8",
+            r"(Div|Min|Max|Pow) .* i32",
+            r"AveragePool .*: dilations are not supported with both",
+            r"BatchNormalization .*: training_mode=1",
+            r"Cast(Like)? .*: (from \w+ to f8|the attribute round_mode)",
+            r"(Q|Deq)uantizeLinear .*: block_size=",
+            r"(Dropout|MaxPool) .*: (its output|is in training mode)",
+            r"Gather .*: is supported only where the indices are evenly spaced",
+            r"Pow .*: the exponent must be",
+            r"Resize .*: (antialias=1|mode=cubic|keep_aspect_ratio_policy|.*=(tf_crop|half_pixel_symmetric))",
+            r"Swish .*: alpha=",
+        ]
+    )
+)
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return collect_testcases(None)
+
+
+def as_array(given):
+    return onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
+
+
+def refusal_of(case, varying, device):
+    """Runs a case with all but its first `varying` inputs bound to constants. None if it passes."""
+    inputs, outputs = (list(map(as_array, arrays)) for arrays in case.data_sets[0])
+    given = list(zip((port.name for port in case.model.graph.input), inputs, strict=True))
+    try:
+        graph = from_model(case.model, dict(given[varying:]))
+    except opgraph.Error as error:
+        return error
+    engine = runtime.Engine(opgraph.compile(graph), device, tune=False)
+    found = engine({name: np.asarray(array) for name, array in given[:varying]})
+    for port, expected in zip(case.model.graph.output, map(np.asarray, outputs), strict=True):
+        array = found[port.name]
+        assert (array.dtype, array.shape) == (expected.dtype, expected.shape), case.name
+        tolerances = (0, 0) if array.dtype.kind in "iu" else (case.rtol, case.atol)
+        np.testing.assert_allclose(
+            array.astype(float), expected.astype(float), *tolerances, err_msg=case.name
+        )
+    return None
+
+
+def test_each_node_test_passes_or_is_refused_by_name(cases, device):
+    passed = 0
+    for case in cases:
+        graph = case.model.graph
+        ops = {node.op_type for node in graph.node}
+        claimed = ops <= {*RULES, "Constant"}
+        error = refusal_of(case, len(graph.input), device)
+        if len(graph.input) > 1 and ops <= {*RULES, *FOLDS, "Constant"}:  # as in a model, with weights
+            bound = refusal_of(case, 1, device)
+            error = error and bound
+        passed += error is None
+        subjects = {f"{node.op_type} {node.name or next(filter(None, node.output))}" for node in graph.node}
+        subjects |= {f"{kind} {port.name}" for kind in ("input", "output") for port in getattr(graph, kind)}
+        for fault in error.diagnostics if error else ():
+            named = re.sub(r"^ai\.onnx\.[a-z.]+", "", fault.message).partition(": ")[0]
+            assert named in subjects or "reads opset 7 and later" in fault.message, case.name
+            assert not claimed or LIMITS.match(fault.message), f"{case.name}: {fault}"
+    version, stated, total = re.search(r"onnx (\S+), (\d+) of the ([\d,]+) node tests pass", MANUAL).groups()
+    if onnx.__version__ == version:
+        assert (passed, len(cases)) == (int(stated), int(total.replace(",", "")))
+
+
+def test_the_manual_lists_the_ops_that_are_supported():
+    section = MANUAL.partition("## Supported ops")[2].partition("\n## ")[0]
+    listed = {op for row in re.findall(r"^\|([^|]*)\|", section, re.M) for op in re.findall(r"`(\w+)`", row)}
+    assert listed == {op.removeprefix("com.microsoft.") for op in (*RULES, *FOLDS, "Constant")}
