@@ -125,12 +125,13 @@ def test_microsofts_operators(call, device):
 
 
 def test_a_qlinear_conv_is_one_step(device):
-    text = """(uint8[N, 3, 6, 6] x) => (uint8[N, 4, 2, 2] y) {
-        p = MaxPool<kernel_shape=[2, 2]>(x) y = QLinearConv<strides=[2, 2]>(p, xs, xz, w, ws, wz, ys, yz, b)
+    text = """(float[N, 3, 6, 6] x) => (uint8[N, 4, 3, 2] y) {
+        q = QuantizeLinear(x, xs, xz) p = MaxPool<kernel_shape=[2, 2]>(q) z = Pad(p, pads, xz)
+        y = QLinearConv<strides=[2, 2]>(z, xs, xz, w, ws, wz, ys, yz, b)
     }"""
-    grids = GRIDS | {"xz": np.uint8(200), "yz": np.uint8(128)}
+    grids = GRIDS | {"xz": np.uint8(200), "yz": np.uint8(128), "pads": [0, 0, 1, 0] * 2}
     graph = imported(model_of(text, **grids, **FILTERS, w=WQ // 2, b=np.int32(B * 1e4)), device)
-    assert steps_of(graph) == ["max_pool", "conv bias requantize"]
+    assert steps_of(graph) == ["quantize", "max_pool", "conv bias requantize"]
 
 
 def test_integer_products_are_exact_past_what_f32_holds(device):

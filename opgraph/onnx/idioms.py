@@ -18,13 +18,10 @@ def plainly(model: Model) -> Model:
     return replace(model, operations=operations, constants=finder.constants)
 
 
-def _near(number: float | None, wanted: float) -> bool:
-    return number is not None and math.isclose(number, wanted, rel_tol=1e-6)
-
-
 class _Finder:
     def __init__(self, model: Model) -> None:
         self.constants = dict(model.constants)
+        self.in_f16 = any(array.dtype == np.float16 for array in model.constants.values())
         self.makers = {name: operation for operation in model.operations for name in operation.outputs}
 
     def activation(self, operation: Operation) -> list[Operation] | None:
@@ -100,16 +97,16 @@ class _Finder:
                 "HardSwish"
                 if isinstance(alpha, float)
                 and isinstance(beta, float)
-                and _near(alpha, 1 / 6)
+                and self._near(alpha, 1 / 6)
                 and beta == 0.5
                 else None
             )
         if maker.op == "Clip" and [self._number(name) for name in maker.inputs[1:]] == [0, 6]:
-            return "HardSwish" if _near(gain, 1 / 6) and self._less(maker.inputs[0], 3) == x else None
+            return "HardSwish" if self._near(gain, 1 / 6) and self._less(maker.inputs[0], 3) == x else None
         erf = self.makers.get(self._less(gate, 1) or "")
         if erf and erf.op == "Erf" and len(erf.inputs) == 1 and gain == 0.5:
             inner_gain, inner = self._factors(erf.inputs[0], 1)
-            return "Gelu" if inner == [x] and _near(inner_gain, math.sqrt(0.5)) else None
+            return "Gelu" if inner == [x] and self._near(inner_gain, math.sqrt(0.5)) else None
         return None
 
     def _factors(self, name: str, depth: int) -> tuple[float, list[str]]:
@@ -132,6 +129,9 @@ class _Finder:
             else ()
         )
         return next((x for x, other in pairs if self._number(other) == number), None)
+
+    def _near(self, number: float, wanted: float) -> bool:
+        return math.isclose(number, wanted, rel_tol=1e-3 if self.in_f16 else 1e-6)
 
     def _number(self, name: str) -> float | None:
         array = self.constants.get(name)

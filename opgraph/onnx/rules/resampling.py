@@ -129,7 +129,12 @@ def _padded(
 ) -> Tensor:
     if all(max(pair) <= 0 for pair in pairs.values()):
         return x
-    source = b.value(x) if mode else numbers(b, b.value(x))
+    source = b.value(x)
+    if not mode and x.dtype not in FLOATS:  # `fill` is a stored value: as a rule the zero point
+        if (on := grid_of(b, source.name)).is_per_tensor:
+            fill = float((fill - on.zero_point) * on.scale)
+        else:
+            source = numbers(b, source)
     name, order = source.name, source.order or tuple(range(b.rank(x)))
     if fill and x.dtype in FLOATS and b.types[name].scale is not None and not holds(b, name, fill):
         name = b.emit("dequantize", name)
