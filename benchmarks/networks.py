@@ -107,8 +107,8 @@ def measure(graph: Graph, images: np.ndarray, peers: list[str], backends: list[s
     for name, answer in answers.items():
         if name in ("opgraph", PEERS["cudnn"]) and not np.array_equal(answer[ends], on_cpu):
             raise SystemExit(f"{name} does not give the CPU's logits")
-        if not np.corrcoef(answer.ravel(), answers["opgraph"].ravel())[0, 1] > 0.9:
-            raise SystemExit(f"{name} does not compute the same network")
+        if not (likeness := np.corrcoef(answer.ravel(), answers["opgraph"].ravel())[0, 1]) > 0.9:
+            raise SystemExit(f"{name} does not compute the same network: its correlation is {likeness:.3f}")
     milliseconds = {name: statistics.median(times) * 1e3 for name, times in seconds.items()}
     return {"model": graph.name, "batch": len(images), "ms": milliseconds}
 

@@ -14,7 +14,7 @@ from runtime.cuda.staging import arranged
 from runtime.gpu.buffers import View, channels_last, repacked, round_up
 from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Target, Unfit, attempt
 
-MOST_TILINGS = 4
+MOST_TILINGS = 5
 MOST_CHANNELS = 384  # at 16 a warp, this leaves a thread 80 registers
 ROWS = 2
 
@@ -34,7 +34,7 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | 
     if not all(map(_stays_in_registers, (*before, middle))):
         return
     for tiling in _tilings(middle, target)[:MOST_TILINGS]:
-        name = f"hopper_separable {tiling.band}x{tiling.out}, {tiling.resident} resident"
+        name = f"hopper_separable {tiling.band}x{tiling.out}"
         yield attempt("cuda", name, partial(_launches, problems, tiling, target))
 
 
@@ -73,19 +73,23 @@ def _tilings(middle: Problem, target: Target) -> list[_Tiling]:
     _, channels, height, width = middle.result.shape
     warps = -(-channels // 16)
 
+    assert middle.product.slide
+    stride = middle.product.slide.stride[0]
+
+    def resident(out: int) -> int:
+        """As many blocks as leave each thread the registers that its rows take."""
+        return max(1, min(2048 // (50 + 13 * out * stride // 4), 20) // warps)
+
     def cost(tiling: _Tiling) -> float:
-        """Pixels of the busiest multiprocessor. Few warps hide little latency, and many lack registers."""
+        """Pixels of the busiest multiprocessor, and more where it has few warps to hide latency."""
         blocks = -(-_blocks(middle, tiling) // target.multiprocessors)
         together = min(blocks, tiling.resident)
-        crowding = (1 + 4 / (together * warps)) * (1.15 if tiling.resident * warps > 20 else 1)
-        return (blocks + 0.5 * (-blocks % together)) * (tiling.band + 2.5) * (tiling.out + 2) * crowding
+        pixels = (blocks + 0.5 * (-blocks % together)) * (tiling.band + 2.5) * (tiling.out + 2)
+        return pixels * (1 + 4 / (together * warps))
 
     outs = {round_up(-(-width // -(-width // most)), 2) for most in (8, 14)}
-    bands = {round_up(-(-height // count), ROWS) for count in (1, 2, 3, 4, 5, 7, 10, 14, 28, height)}
-    residents = {max(1, min(most // warps, 16)) for most in (16, 20, 24)}
-    return sorted(
-        (_Tiling(o, b, r) for o in sorted(outs) for b in sorted(bands) for r in sorted(residents)), key=cost
-    )
+    bands = {round_up(-(-height // count), ROWS) for count in (1, 2, 4, 7, 14, 28, height)}
+    return sorted((_Tiling(o, band, resident(o)) for o in sorted(outs) for band in sorted(bands)), key=cost)
 
 
 def _padded(w: View, rows: int, columns: int) -> View:

@@ -86,7 +86,8 @@ def _launches(maker: Problem | None, conv: Problem, pool: Problem, band: int) ->
         return padded.reshape(4, 8, 2, cells_h, 2, cells_w, 2, 4).transpose(3, 5, 0, 2, 1, 4, 6, 7).ravel()
 
     size = cells_h * cells_w * 64 * 16
-    shared = size + (2 * band + cells_h) * (width + cells_w) * 16 + 16
+    # compute-sanitizer does not see that a row's windows overlap, and takes wgmma to read a row further.
+    shared = size + (2 * band + cells_h + 1) * (width + cells_w) * 16 + 16
     (top, _), (left, _) = conv.pads()
     pooled = wgmma.in_2d(pool.result)
     source = Source("hopper_stem")

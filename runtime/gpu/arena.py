@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,14 +46,15 @@ def lay_out_arena(launches: Sequence[Launch]) -> Arena:
     # The rest go largest first, each at the lowest offset that is free for its whole life.
     start = end
     live_at: list[list[tuple[int, int]]] = [[] for _ in launches]
+    born_at: list[list[tuple[int, int]]] = [[] for _ in launches]
     for buffer in sorted((b for b in lives if not b.frame), key=lambda b: -b.nbytes):
         first, last = lives[buffer]
         offset, size = start, round_up(buffer.nbytes, ALIGNMENT)
-        for low, high in sorted({taken for moment in live_at[first : last + 1] for taken in moment}):
+        for low, high in sorted(itertools.chain(live_at[first], *born_at[first + 1 : last + 1])):
             if offset + size <= low:
                 break
             offset = max(offset, high)
         offsets[buffer], end = offset, max(end, offset + size)
-        for moment in live_at[first : last + 1]:
+        for moment in (born_at[first], *live_at[first : last + 1]):
             moment.append((offset, offset + size))
     return Arena(end, offsets, tuple(fills))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,8 +16,11 @@ from runtime.gpu.buffers import Buffer, View
 from runtime.gpu.candidates import Launch, Problem, Unfit
 from runtime.gpu.loader import Constants, Loader
 
-SAMPLE = 1 << 19  # elements at each end of an inexact result that are compared on the host
+SAMPLE = 1 << 18  # elements at each end of an inexact result that are compared on the host
+GUARD, UNWRITTEN = 4096, 0x7F  # bytes after each buffer, and what they hold
 STORE_ERROR = {"f8": 2.0**-3, "bf16": 2.0**-7, "f16": 2.0**-10, "f32": 0.0}
+Memory: TypeAlias = dict[Buffer, Any]
+Calls: TypeAlias = Sequence[Callable[[int], None]]
 
 
 class Trial:
@@ -44,33 +47,59 @@ class Trial:
                 if not view.is_constant and view not in made_views:
                     self._randomize(view.unbroadcast(), problem)
         self.shared = made & self.inputs.keys()  # a concat's buffer can hold both an input and a result
-        self.expected = self._run(reference)[0]
+        self.expected = self._memory(reference)
+        self._launch(self._bind(reference, self.expected))
 
-    def run(self, launches: Sequence[Launch], timed: bool, give_up: float) -> float | None:
-        """Seconds, if `timed`. Raises `Unfit` if the launches fail, or disagree with the baseline."""
+    def run(self, launches: Sequence[Launch], timed: bool, best: float) -> float | None:
+        """Seconds, if `timed`. Raises `Unfit` if the launches fail, or would beat `best` but are wrong."""
         try:
-            memory, bound = self._run(launches)
-            for view in self.results:
-                if not self._agrees(view, memory[view.buffer], self.expected[view.buffer]):
-                    raise Unfit("its result is wrong")
-            return clocks.time_launches(bound, self.stream, give_up) if timed else None
+            memory = self._memory(launches)
+            self._launch(bound := self._bind(launches, memory))
+            seconds = clocks.time_launches(bound, self.stream, give_up=2 * best) if timed else None
+            if seconds is None or seconds <= best:
+                self._check(launches, memory, bound)
+            return seconds
         except driver.OutOfMemory:
             raise Unfit("there is too little free memory for it") from None
         except Error as error:
             raise Unfit(str(error)) from None
 
+    def _check(self, launches: Sequence[Launch], memory: Memory, bound: Calls) -> None:
+        """Runs the launches in both of the ways that a program will, each time on scrambled memory."""
+        written = [b for b in memory if not b.pack and (b not in self.inputs or b in self.shared)]
+        replay = driver.capture(bound, self.stream)
+        # Identical steps share a cuDNN plan, so a graph must not follow the plan's later pointers.
+        driver.capture(self._bind(launches, {**memory, **self.expected}), self.stream)
+        for calls, how in ((bound, ""), ([replay], " when it is replayed from a CUDA graph")):
+            for buffer in written:
+                self._reset(buffer, memory[buffer])
+            self._launch(calls)
+            if not all(self._agrees(v, memory[v.buffer], self.expected[v.buffer]) for v in self.results):
+                raise Unfit(f"its result is wrong{how}")
+        for buffer in written:
+            guard = driver.wrap(memory[buffer], buffer.nbytes, DTYPES["u8"], [GUARD], [1])
+            if (driver.to_host(guard, DTYPES["u8"]) != UNWRITTEN).any():
+                raise Unfit("it writes past the end of a buffer")
+
     def _new(self, buffer: Buffer) -> Any:
-        """Memory with the buffer's fill, or else a pattern that shows what was not written."""
-        memory = self.allocate(max(buffer.nbytes, 1))
-        driver.fill(memory.ptr, buffer.frame[0] if buffer.frame else 0x7F, buffer.nbytes, self.stream)
+        self._reset(buffer, memory := self.allocate(buffer.nbytes + GUARD))
         return memory
+
+    def _reset(self, buffer: Buffer, memory: Any) -> None:
+        """To the buffer's fill, or else a pattern that shows what was not written."""
+        driver.fill(memory.ptr, UNWRITTEN, buffer.nbytes + GUARD, self.stream)
+        if buffer in self.inputs:
+            whole = View(buffer, "u8", (buffer.nbytes,), (1,))
+            driver.copy(_array(whole, memory), _array(whole, self.inputs[buffer]))
+        elif buffer.frame:
+            driver.fill(memory.ptr, buffer.frame[0], buffer.nbytes, self.stream)
 
     def _randomize(self, view: View, problem: Problem) -> None:
         if view.buffer not in self.inputs:
             self.inputs[view.buffer] = self._new(view.buffer)
         head = problem.step.head
         centre = head.x_fill if isinstance(head, Product) and view.buffer is problem.sources[0].buffer else 0
-        noise = _noise(view.dtype, centre)[: view.size]
+        noise = np.roll(_noise(view.dtype, centre), 1009 * len(self.inputs))[: view.size]
         dense = self.allocate(max(view.size, 1) * view.itemsize)
         driver.upload(dense.ptr, noise, self.stream)
         flat, done = driver.wrap(dense, 0, DTYPES[view.dtype], [view.size], [view.itemsize]), len(noise)
@@ -80,23 +109,18 @@ class Trial:
             done += more
         driver.copy(_array(view, self.inputs[view.buffer]), flat.reshape(view.shape))
 
-    def _run(self, launches: Sequence[Launch]) -> tuple[dict[Buffer, Any], list[Callable[[int], None]]]:
+    def _memory(self, launches: Sequence[Launch]) -> Memory:
         buffers = list(dict.fromkeys(view.buffer for launch in launches for view in launch.views))
-        memory: dict[Buffer, Any] = {
-            **self.constants.load(buffers, self.allocate, self.stream),
-            **self.inputs,
-        }
-        for buffer in buffers:
-            if buffer not in memory or buffer in self.shared:
-                memory[buffer] = self._new(buffer)
-            if buffer in self.shared:
-                whole = View(buffer, "u8", (buffer.nbytes,), (1,))
-                driver.copy(_array(whole, memory[buffer]), _array(whole, self.inputs[buffer]))
-        bound = self.loader.bind(launches, {buffer: held.ptr for buffer, held in memory.items()})
-        for launch in bound:
-            launch(self.stream.ptr)
+        memory: Memory = {**self.constants.load(buffers, self.allocate, self.stream), **self.inputs}
+        return memory | {b: self._new(b) for b in buffers if b not in memory or b in self.shared}
+
+    def _bind(self, launches: Sequence[Launch], memory: Memory) -> Calls:
+        return self.loader.bind(launches, {buffer: held.ptr for buffer, held in memory.items()})
+
+    def _launch(self, calls: Calls) -> None:
+        for call in calls:
+            call(self.stream.ptr)
         self.stream.synchronize()
-        return memory, bound
 
     def _agrees(self, view: View, found: Any, expected: Any) -> bool:
         if view.margins and view.fill is not None:  # the border must be left alone

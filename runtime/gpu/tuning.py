@@ -198,7 +198,7 @@ class Tuner:
             try:
                 if outcome.fault:
                     raise Unfit(outcome.fault)
-                seconds = trial.run(choice.launches(contest.task), self.options.tune, give_up=2 * best)
+                seconds = trial.run(choice.launches(contest.task), self.options.tune, best)
                 contest.finishers.append(replace(choice, seconds=seconds))
             except Unfit as unfit:
                 contest.faults.append((f"{choice.backend} {choice.label}", str(unfit)))

@@ -143,7 +143,7 @@ def test_with_little_memory_plans_with_no_workspace_are_taken(monkeypatch):
     reserve = driver.reserve
 
     def scarce(nbytes):
-        if nbytes > 4 * 32 * 16 * 28 * 28 + 512:  # anything larger than an input
+        if nbytes > 4 * 32 * 16 * 28 * 28 + 8192:  # anything larger than an input
             raise driver.OutOfMemory(nbytes, 0)
         return reserve(nbytes)
 
