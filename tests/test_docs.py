@@ -75,13 +75,15 @@ def users_files(tmp_path_factory):
             Path(name).write_text(text, "utf-8")
         write_arrays("model.safetensors", random_weights(opgraph.parse(text)))
         Path("photos").mkdir()
-        for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)):
+        np.save("images.npy", images := np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8))
+        for number, pixels in enumerate(images):
             Image.fromarray(pixels).save(f"photos/{number}.jpg")
         model = "graphs/resnet50.og --weights model.safetensors"
         for name in ("resnet18", "resnet50"):
             command(f"opgraph quantize {model} --data photos --device cpu -o {name}-int8.og")
         command("opgraph compile resnet18-int8.og --device cpu -o resnet18.ogp")
         command(f"opgraph export {model} -o model.onnx")
+        shutil.copy("model.onnx", "float.onnx")
     return folder
 
 
@@ -119,4 +121,15 @@ def test_examples_are_found_in_every_kind_of_block():
 def test_the_references_name_every_command_and_public_name():
     assert set(re.findall(r"^\| \[`(\w+)`\]", PAGES["commands.md"], re.M)) == main.commands.keys()
     rows = "\n".join(re.findall(r"^\| (.*?) \|", PAGES["runtime.md"], re.M))
-    assert {*opgraph.__all__, *runtime.__all__} <= set(re.findall(r"`(\w+)", rows))
+    methods = [name for name in vars(runtime.Engine) if not name.startswith("_")]
+    assert {*opgraph.__all__, *runtime.__all__, *methods} <= set(re.findall(r"[`.](\w+)", rows))
+
+
+def test_links_to_sections_lead_to_them():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", BLOCK.sub("", page), re.M)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    for name, page in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?:docs/|\.\./)?([\w.]*)#([^)]*)\)", page):
+            assert anchor in anchors(PAGES[target or name]), f"{name} links to {target}#{anchor}"
