@@ -366,7 +366,7 @@ FAULTS = [
     ("run graphs/conv_pool.og --random --top 1", 1, "--top needs an output of shape [samples, classes]"),
     ("run affine.og --random --dim M=2", 1, "no named size M"),
     ("run affine.og --random --dim N=two", 2, "such as N=32"),
-    ("run affine.og --random --dim N=999999999999999", 1, "memory"),
+    ("run affine.og --random --dim N=999999999999999", 1, "above the limit of 2^40 elements"),
     ("run affine.og --random --top 0", 2, "--top"),
     ("run affine.og --random --max-workspace lots", 2, "such as 4096"),
     ("run affine.og --random -o out.txt", 2, "must end in .npz"),
@@ -416,6 +416,11 @@ def test_no_command_prints_a_control_character(command):
     result = CliRunner().invoke(main, [*command.split(), "odd.og"], color=True)
     assert result.exit_code == (command in ("run", "run --random --dim M=1")), result.output
     assert result.output.replace("\n", "").isprintable()
+
+
+def test_running_out_of_memory_suggests_a_smaller_batch(monkeypatch):
+    monkeypatch.setattr(opgraph, "read", lambda _: bytes(2**62), raising=False)
+    assert "out of memory: \nhint: a smaller batch" in call("run affine.og --random", 1).stderr
 
 
 def test_an_unforeseen_fault_shows_its_traceback_only_when_verbose(monkeypatch):
