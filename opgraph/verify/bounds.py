@@ -77,11 +77,11 @@ class Reference:
             largest = np.abs(x).max(axis, keepdims=True, initial=0, where=np.isfinite(x))
             return (SUM + 2 * (POINTWISE + doubt) * largest) * real
         exact_sum = type.dtype in INTEGERS and not self.unfused
-        if node.op == "resize":  # blends stored values in f32
-            real = self._meaning(node, {node.reads[0]: np.abs(x)})
-            if self.unfused and self.graph.settings[node.name]["mode"] == "linear":  # positions are f32 too
-                moved = POINTWISE * sum(x.shape[2:]) * np.abs(x).max(initial=0, where=np.isfinite(x))
-                return (POINTWISE + doubt) * real + moved
+        if node.op == "resize" and self.graph.settings[node.name]["mode"] == "linear":
+            bound = (SUM + doubt) * self._meaning(node, {node.reads[0]: np.abs(x)})
+            if self.unfused:  # its positions are f32 too
+                bound = bound + POINTWISE * sum(x.shape[2:]) * np.abs(x).max(initial=0, where=np.isfinite(x))
+            return bound + POINTWISE * self._offset(node.reads[0]).max(initial=0)
         if node.op in ("max_pool", "resize") or (exact_sum and len(node.reads) == 1):
             return (POINTWISE + doubt) * real + POINTWISE * self._offset(node.reads[0]).max(initial=0)
         if exact_sum:  # the sum is exact, but the zero point's share comes off in f32
