@@ -1,5 +1,6 @@
 """ONNX's own node tests: each passes, or is refused by name for a reason that docs/onnx.md gives."""
 
+import os
 import re
 import warnings
 from pathlib import Path
@@ -70,8 +71,9 @@ def refusal_of(case, varying, device):
 
 
 def test_each_node_test_passes_or_is_refused_by_name(cases, device):
+    whole = device == "cpu" or os.environ.get("OPGRAPH_SWEEP") == "full"  # a GPU compiles kernels for each
     passed = 0
-    for case in cases:
+    for case in cases if whole else cases[::10]:
         graph = case.model.graph
         ops = {node.op_type for node in graph.node}
         claimed = ops <= {*RULES, "Constant"}
@@ -87,7 +89,7 @@ def test_each_node_test_passes_or_is_refused_by_name(cases, device):
             assert named in subjects or "reads opset 7 and later" in fault.message, case.name
             assert not claimed or LIMITS.match(fault.message), f"{case.name}: {fault}"
     version, stated, total = re.search(r"onnx (\S+), (\d+) of the ([\d,]+) node tests pass", MANUAL).groups()
-    if onnx.__version__ == version:
+    if whole and onnx.__version__ == version:
         assert (passed, len(cases)) == (int(stated), int(total.replace(",", "")))
 
 

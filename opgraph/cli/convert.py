@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,9 +10,6 @@ from opgraph import onnx
 from opgraph.cli.loading import check_target, is_plan, load_plan, read_graph, weights_file
 from opgraph.cli.options import PATH, graph_argument, json_option, weight_options
 from opgraph.cli.terminal import counted, say, say_json, say_table
-
-if TYPE_CHECKING:
-    from opgraph import Graph
 
 
 @click.command("import", short_help="Write an ONNX model as a graph that you can read and edit.")
@@ -32,11 +27,13 @@ def import_(
 
     --weights binds the inputs that it names to constants.
     """
+    from opgraph import graphfile
+
     beside = output.with_suffix(".safetensors") if output.name else output
     check_target(output, (".og", ".json"), [source, weights])
     check_target(beside, (".safetensors",), [source, weights])
     graph = onnx.tidy(onnx.read(source, weights, dims), keep_names)
-    _write(replace(graph, weights=beside.name), output, beside)
+    graphfile.save(graph, output)
     inputs = {value.name: str(value.type) for value in graph.inputs}
     outputs = {out.name: str(out.type or graph.types[out.value]) for out in graph.outputs}
     if as_json:
@@ -66,17 +63,3 @@ def export(source: Path, output: Path, weights: Path | None, dims: dict[str, int
         say_json({"model": str(output), "bytes": output.stat().st_size})
     else:
         say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
-
-
-def _write(graph: Graph, output: Path, beside: Path) -> None:
-    from opgraph import syntax
-    from opgraph.files import replacing
-    from opgraph.weights import write_arrays
-
-    text = syntax.json_text(graph) if output.suffix.lower() == ".json" else syntax.to_text(graph)
-    arrays = {p.name: p.data for p in graph.params if p.value is None and p.data is not None}
-    # Scales in the text belong to these weights, so neither file is replaced until both are written.
-    with replacing(output) as file:
-        file.write(text.encode())
-        file.flush()
-        write_arrays(beside, arrays)

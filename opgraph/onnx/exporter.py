@@ -20,20 +20,19 @@ from opgraph.sizes import evaluate
 from opgraph.types import TensorType
 
 IR_VERSION = 10
+_NOT_ON_INTEGERS = (("max_pool", "i32"), ("relu", "u8"))  # ONNX lacks these
 
 
 def spell_out(graph: Graph) -> onnx.ModelProto:
     graph = prune(fix_sizes(graph))
     if (size := sum(array.nbytes for array in graph.arrays().values())) > MAX_BYTES - 2**24:
-        raise Error(
-            f"the weights take {size / 2**30:.2f} GiB, and an ONNX file holds under 2 GiB", graph.place
-        )
-    w = Writer(graph)
+        message = f"the weights take {size / 2**30:.2f} GiB, and an ONNX file holds under 2 GiB"
+        raise Error(message, graph.place)
+    w, faults = Writer(graph), []
     _name_tensors(w)
     for value in graph.inputs:
         if value.type.layout:
             w.add("Transpose", value.name, perm=inverse(CHANNELS_LAST), name=w.tensors[value.name])
-    faults = []
     products = _biased_products(graph)
     inner = {product.name for product in products.values()}
     nodes = [node for node in graph.nodes if node.name not in inner]
@@ -47,20 +46,20 @@ def spell_out(graph: Graph) -> onnx.ModelProto:
     if faults:
         raise Error(faults)
     for output in graph.outputs:
-        tensor, nhwc = w.stored(output.value), bool(output.type and output.type.layout)
-        if tensor != output.name and not _is_passed_through(graph, output):
-            w.add(
-                "Transpose" if nhwc else "Identity",
-                tensor,
-                name=output.name,
-                perm=CHANNELS_LAST if nhwc else None,
-            )
+        if (tensor := w.stored(output.value)) == output.name or _is_passed_through(graph, output):
+            continue
+        perm = CHANNELS_LAST if output.type and output.type.layout else None
+        w.add("Transpose" if perm else "Identity", tensor, name=output.name, perm=perm)
+    return _model(w, [node.name for node in nodes])
 
+
+def _model(w: Writer, written: list[str]) -> onnx.ModelProto:
     def described(name: str, value: str, declared: TensorType | None = None) -> onnx.ValueInfoProto:
         type = graph.types[value]
         shape = [size if isinstance(size, int) else str(size) for size in port_shape(declared, type.shape)]
         return helper.make_tensor_value_info(name, ELEMENT_TYPES[type.dtype], shape)
 
+    graph = w.graph
     ports = {output.name for output in graph.outputs}
     proto = helper.make_graph(
         w.nodes,
@@ -68,7 +67,7 @@ def spell_out(graph: Graph) -> onnx.ModelProto:
         [described(value.name, value.name, value.type) for value in graph.inputs],
         [described(output.name, output.value, output.type) for output in graph.outputs],
         w.initializers,
-        value_info=[described(w.tensors[n.name], n.name) for n in nodes if w.tensors[n.name] not in ports],
+        value_info=[described(w.tensors[name], name) for name in written if w.tensors[name] not in ports],
     )
     # Before opset 22, ceil_mode kept a window that starts in the padding.
     opset = 22 if any(settings.get("ceil") for settings in graph.settings.values()) else 21
@@ -129,11 +128,7 @@ def _write(w: Writer, node: Node, bias: tuple[str, ...]) -> None:
     if type.is_plain_integer and op.fusion == "head" and len(operands) == 2:
         dtype, tensors = "i32", list(map(w.stored, node.reads))
     else:
-        if (
-            type.is_plain_integer
-            and not (node.op == "max_pool" and type.dtype == "i32")
-            and (node.op, type.dtype) != ("relu", "u8")
-        ):
+        if type.is_plain_integer and (node.op, type.dtype) not in _NOT_ON_INTEGERS:
             dtype = type.dtype
         else:
             dtype = "f16" if type.dtype == "f16" and {t.dtype for t in operands} == {"f16"} else "f32"

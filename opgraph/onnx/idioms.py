@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opgraph.check import MAX_RANK
 from opgraph.onnx.model import Model, Operation
 
 
@@ -63,24 +64,17 @@ class _Finder:
         known = [self.constants.get(operand) for operand in maker.inputs]
         match maker.op, [None if a is None or a.dtype != np.int64 or a.size > 2**20 else a for a in known]:
             case "Range", [np.ndarray() as start, None, np.ndarray() as delta]:
-                return (
-                    (maker.inputs[1], 1, np.zeros(1, np.int64))
-                    if (start.tolist(), delta.tolist()) == (0, 1)
-                    else None
-                )
+                if (start.tolist(), delta.tolist()) == (0, 1):
+                    return maker.inputs[1], 1, np.zeros(1, np.int64)
             case op, [None, np.ndarray() as other] if inner := self._ramp(maker.inputs[0], depth - 1):
                 rows, step, row = inner
                 if op == "Mul" and not other.ndim:
                     return rows, step * int(other), row * other
-                if op == "Unsqueeze" and other.tolist() == list(
-                    range(row.ndim, min(row.ndim + other.size, 8))
-                ):
+                behind = list(range(row.ndim, MAX_RANK))[: other.size]
+                if op == "Unsqueeze" and other.tolist() == behind:
                     return rows, step, row.reshape(row.shape + (1,) * other.size)
-                if (
-                    op == "Add"
-                    and other.ndim <= row.ndim
-                    and (1 in (row.size, other.size) or row.shape == other.shape)
-                ):
+                fits = other.ndim <= row.ndim and (1 in (row.size, other.size) or row.shape == other.shape)
+                if op == "Add" and fits:
                     return rows, step, row + other
         return None
 
@@ -93,14 +87,7 @@ class _Finder:
             return "Swish"
         if maker.inputs == (x,) and gain == 1 and maker.op == "HardSigmoid":
             alpha, beta = maker.attributes.get("alpha"), maker.attributes.get("beta", 0.5)
-            return (
-                "HardSwish"
-                if isinstance(alpha, float)
-                and isinstance(beta, float)
-                and self._near(alpha, 1 / 6)
-                and beta == 0.5
-                else None
-            )
+            return "HardSwish" if self._near(alpha, 1 / 6) and self._near(beta, 0.5) else None
         if maker.op == "Clip" and [self._number(name) for name in maker.inputs[1:]] == [0, 6]:
             return "HardSwish" if self._near(gain, 1 / 6) and self._less(maker.inputs[0], 3) == x else None
         erf = self.makers.get(self._less(gate, 1) or "")
@@ -123,15 +110,14 @@ class _Finder:
     def _less(self, name: str, number: float) -> str | None:
         """The tensor to which `name` adds `number`."""
         maker = self.makers.get(name)
-        pairs = (
-            (maker.inputs, maker.inputs[::-1])
-            if maker and maker.op == "Add" and len(maker.inputs) == 2
-            else ()
-        )
+        if not maker or maker.op != "Add" or len(maker.inputs) != 2:
+            return None
+        pairs = maker.inputs, maker.inputs[::-1]
         return next((x for x, other in pairs if self._number(other) == number), None)
 
-    def _near(self, number: float, wanted: float) -> bool:
-        return math.isclose(number, wanted, rel_tol=1e-3 if self.in_f16 else 1e-6)
+    def _near(self, number: object, wanted: float) -> bool:
+        tolerance = 1e-3 if self.in_f16 else 1e-6
+        return isinstance(number, float) and math.isclose(number, wanted, rel_tol=tolerance)
 
     def _number(self, name: str) -> float | None:
         array = self.constants.get(name)

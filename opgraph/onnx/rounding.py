@@ -25,11 +25,8 @@ def round_early(graph: Graph) -> Graph:
             return None
         given = graph.settings[name]
         picks = OPS[node.op].fusion == "moves" or node.op == "max_pool" or given.get("mode") == "nearest"
-        return (
-            node
-            if picks and not given.get("value") and (node.op == "concat" or node.reads[0] in nodes)
-            else None
-        )
+        made = node.op == "concat" or node.reads[0] in nodes
+        return node if picks and made and not given.get("value") else None
 
     for rounding in graph.nodes:
         wanted = graph.types[rounding.name]

@@ -28,19 +28,7 @@ _SUFFIX = re.compile(
     r"(_(quantized|quant|dequant|prequant|(Deq|Q)uantizeLinear(_Output|_Input)?|output_\d+)|(__|:|~)\d+|\.transposed)+$"
 )
 _OP = re.compile(r"([A-Z][A-Za-z]+(\dD)?|onnx::\w+|const_fold_opt|weight|bias|kernel|depthwise|value|y)")
-_ATEN = (
-    "",
-    "as_strided",
-    "addmm",
-    "cat",
-    "conv2d",
-    "convolution",
-    "getitem",
-    "hardtanh",
-    "max_pool2d",
-    "val",
-    "view",
-)
+_ATEN = re.compile(r"node_.*|(as_strided|addmm|cat|conv2d|convolution|getitem|hardtanh|max_pool2d|val|view)")
 _ROUNDINGS = ("quantize", "requantize", "dequantize", "cast")
 _ROLES = {"add": "bias", "sub": "shift", "mul": "gain", "div": "divisor", "minimum": "max", "maximum": "min"}
 
@@ -128,11 +116,9 @@ def _is_product(group: Group) -> bool:
 def _roles(node: Node) -> tuple[str, ...]:
     if node.op == "batch_norm":
         return ("x", "gain", "shift", "mean", "var")
-    return (
-        ("x", "weight")
-        if OPS[node.op].fusion == "head"
-        else (_ROLES.get(node.op, node.op),) * len(node.operands)
-    )
+    if OPS[node.op].fusion == "head":
+        return ("x", "weight")
+    return (_ROLES.get(node.op, node.op),) * len(node.operands)
 
 
 def _layer(group: Group, params: set[str]) -> list[str]:
@@ -156,5 +142,9 @@ def _layer(group: Group, params: set[str]) -> list[str]:
 
 
 def _tells(name: str) -> bool:
-    counted = re.sub(r"^node_.*|_\d+$", "", name)
-    return is_bare(name) and len(name) <= 48 and not (_OP.fullmatch(name) or counted in (*OPS, *_ATEN))
+    stem = re.sub(r"_\d+$", "", name)
+    return (
+        is_bare(name)
+        and len(name) <= 48
+        and not (_OP.fullmatch(name) or _ATEN.fullmatch(stem) or stem in OPS)
+    )

@@ -20,7 +20,7 @@ from opgraph.syntax.spelling import shortest_f32
 from opgraph.types import DTYPES, FLOATS
 
 BYTES = ("i8", "u8")
-LARGEST = float(np.finfo(np.float32).max)
+LARGEST = 3.4e38  # a Clip's bound from here on stands for none
 
 
 def unary(b: Builder, op: str, x: Tensor, **attributes: Any) -> Value:
@@ -133,16 +133,12 @@ def _clip(b: Builder, x: Tensor, min: Tensor | None = None, max: Tensor | None =
         for op, bound in bounds.items():
             x = binary(b, op, x, bound) if bound else x
         return x
-    low, high = (b.number(bound, "a bound") if bound else None for bound in (min, max))
-    low, high = (
-        None if low is None or low <= -LARGEST else low,
-        None if high is None or high >= LARGEST else high,
-    )
-    if high is None and low in (None, 0):
-        return x if low is None else unary(b, "relu", x)
-    return unary(
-        b, "clip", x, min=high if low is not None and high is not None and low > high else low, max=high
-    )
+    low, high = b.number(min, "min") if min else -LARGEST, b.number(max, "max") if max else LARGEST
+    if low == 0 and high >= LARGEST:
+        return unary(b, "relu", x)
+    limits = {"min": high if low > high else low, "max": high}
+    given = {key: limit for key, limit in limits.items() if not abs(limit) >= LARGEST}
+    return unary(b, "clip", x, **given) if given else x
 
 
 def leaky_relu(b: Builder, x: Tensor, *, alpha: float = 0.01) -> Value:
