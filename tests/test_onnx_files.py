@@ -103,6 +103,7 @@ def test_weights_bind_inputs():
         ("export colours.onnx -o colours.onnx", 1, "would be lost"),
         ("export graphs/resnet18.og -o a.onnx", 1, "no weights are given"),
         ("run cut.onnx", 1, "cut.onnx: is not an ONNX model, or is damaged"),
+        ("fmt colours.onnx -w", 1, "opgraph import writes it as a graph"),
         ("check empty.onnx", 1, "empty.onnx: is empty"),
         ("check pointer.onnx", 1, "git lfs pull"),
     ],

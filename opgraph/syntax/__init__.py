@@ -18,7 +18,8 @@ from opgraph.ir import Graph
 from opgraph.syntax import json_source
 from opgraph.syntax.json_printer import json_text, to_json
 from opgraph.syntax.printer import to_text
-from opgraph.syntax.source import Source, read_text
+from opgraph.syntax.source import Source
+from opgraph.syntax.source import read_text as _read_text
 
 __all__ = ["format_source", "from_json", "json_text", "parse", "read", "read_text", "to_json", "to_text"]
 
@@ -42,6 +43,14 @@ def read(path: str | os.PathLike[str]) -> Graph:
     if onnx.is_onnx(path):
         return onnx.read(path)
     return replace(parse(read_text(path), os.fspath(path)), folder=Path(path).absolute().parent)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a graph file, in whichever Unicode encoding it has."""
+    if onnx.is_onnx(path):
+        hint = "opgraph import writes it as a graph"
+        raise Error("is an ONNX model, and has no text", Place(os.fspath(path)), hint)
+    return _read_text(path)
 
 
 def from_json(document: Mapping[str, Any]) -> Graph:
