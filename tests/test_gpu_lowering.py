@@ -15,7 +15,7 @@ import opgraph
 from opgraph import resources
 from opgraph.weights import random_weights
 from runtime.cuda.compiler import compile_kernel, sources
-from runtime.cuda.launch import KernelLaunch
+from runtime.cuda.launch import FENCE, KernelLaunch
 from runtime.cudnn.graphs import CudnnLaunch
 from runtime.cudnn.library import cudnn_fault, operation_graph
 from runtime.cudnn.listing import listing
@@ -25,6 +25,7 @@ from runtime.gpu.offers import LONGEST_SPAN, offers
 from runtime.options import BACKENDS
 
 GRAPHS = sorted(path.name for path in resources.path("graphs").glob("*.og"))
+KERNELS = [file.removesuffix(".cu") for file in sources() if file.endswith(".cu") and file != "fence.cu"]
 AMPERE = Target("NVIDIA A100", 80, 108, 166912)
 
 
@@ -47,7 +48,7 @@ def plans():
 
 
 @pytest.mark.parametrize("target", [Target(), AMPERE], ids=["hopper", "ampere"])
-@pytest.mark.parametrize("name", [file.removesuffix(".cu") for file in sources() if file.endswith(".cu")])
+@pytest.mark.parametrize("name", KERNELS)
 def test_nvrtc_compiles_every_kernel(name, target, plans):
     pytest.importorskip("cupy", reason="CuPy is not installed")
     by_dtypes = {}
@@ -57,6 +58,35 @@ def test_nvrtc_compiles_every_kernel(name, target, plans):
     assert bool(by_dtypes) != (name.startswith("hopper") and target is AMPERE)
     for kernel in by_dtypes.values():
         assert compile_kernel(kernel, target).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("w", "residual", "workspace", "target", "fenced"),
+    [
+        ("param", "", 0, Target(), False),
+        ("param", "|> add(x)", 0, Target(), True),
+        ("input", "", 0, Target(), True),
+        ("param", "", 64, Target(), True),
+        ("param", "|> add(x)", 0, AMPERE, False),
+    ],
+)
+def test_a_fence_stands_before_a_cudnn_plan_that_may_race(w, residual, workspace, target, fenced):
+    pytest.importorskip("cupy", reason="CuPy is not installed")
+    from runtime.gpu.tuning import Choice, Task
+
+    graph = opgraph.parse(f"""opgraph 1
+    graph g() {{
+      input x: f16[2, 32, 8, 8](layout=nhwc)
+      {w} w: f16[32, 32, 3, 3]
+      output y = conv(x, w, pad=1) {residual}
+    }}""")
+    plan = opgraph.compile(graph, random_weights(graph))
+    steps = lay_out(plan, plan.dims, {})[1]
+    task = Task(tuple(steps), tuple(offers(steps, target, ["cudnn"])))
+    *before, last = Choice("cudnn", "fused", "eng4", workspace).launches(task, target)
+    assert isinstance(last, CudnnLaunch)
+    assert (before[-1:] == [FENCE]) == fenced
+    assert compile_kernel(FENCE.kernel, target).startswith(b"\x7fELF")
 
 
 def test_a_kernel_that_does_not_compile_is_an_error(plans):

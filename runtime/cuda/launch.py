@@ -60,3 +60,6 @@ class KernelLaunch:
         return libcuda.launcher(
             function, self.blocks, self.threads, self.shared, args, loader.target.capability >= 90
         )
+
+
+FENCE = KernelLaunch(Kernel("fence", ""), blocks=1, threads=32, shared=0, pointers=())

@@ -54,6 +54,15 @@ class CudnnLaunch:
     def views(self) -> tuple[View, ...]:
         return (*self.tensors, self.workspace) if self.workspace else self.tensors
 
+    @property
+    def may_race(self) -> bool:
+        """Whether it could touch memory too soon, if it starts while the kernel before it ends.
+
+        On Hopper, some engines of cuDNN 9.19 do start early, and wait for that kernel before they read x but
+        not before they read a residual. Nor is more known of run-time weights, or of the workspace.
+        """
+        return bool(self.workspace) or not all(view.is_constant for view in self.tensors[1:-1])
+
     def with_engine(self, engine: str, workspace: int) -> CudnnLaunch:
         return replace(
             self,

@@ -58,7 +58,7 @@ def build(
     placements, ends = [], []
     for span in _cover(problems, choices):
         choice, task = choices[span], tasks[span]
-        launches += choice.launches(task)
+        launches += choice.launches(task, target)
         ends.append(len(launches))
         microseconds = None if choice.seconds is None else choice.seconds * 1e6
         steps = tuple(problem.step.result for problem in task.problems)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from runtime.cache import Cache, key_of
 from runtime.cuda.compiler import sources_digest
+from runtime.cuda.launch import FENCE
 from runtime.cudnn.blocklist import blocklist
 from runtime.cudnn.graphs import CudnnLaunch, GraphSpec
 from runtime.cudnn.library import cudnn_fault, versions
@@ -55,12 +56,15 @@ class Choice:
     def label(self) -> str:
         return f"{self.name} {self.engine}".rstrip()
 
-    def launches(self, task: Task) -> tuple[Launch, ...]:
+    def launches(self, task: Task, target: Target) -> tuple[Launch, ...]:
         (candidate,) = (c for c in task.candidates if (c.backend, c.name) == (self.backend, self.name))
-        return tuple(
-            launch.with_engine(self.engine, self.workspace) if isinstance(launch, CudnnLaunch) else launch
-            for launch in candidate.launches
-        )
+        launches: list[Launch] = []
+        for launch in candidate.launches:
+            if isinstance(launch, CudnnLaunch):
+                launch = launch.with_engine(self.engine, self.workspace)
+                launches += [FENCE] * (launch.may_race and target.capability >= 90)
+            launches.append(launch)
+        return tuple(launches)
 
 
 @dataclass
@@ -112,7 +116,7 @@ class Tuner:
             try:
                 fields = json.loads(stored := find(key) or b"")
                 choice = Choice(**fields | {"passed_over": tuple(map(tuple, fields["passed_over"]))})
-                choice.launches(task)
+                choice.launches(task, self.target)
             except (ValueError, TypeError, KeyError):
                 continue
             if choice.tuned or not self.options.tune:
@@ -198,7 +202,7 @@ class Tuner:
             try:
                 if outcome.fault:
                     raise Unfit(outcome.fault)
-                seconds = trial.run(choice.launches(contest.task), self.options.tune, best)
+                seconds = trial.run(choice.launches(contest.task, self.target), self.options.tune, best)
                 contest.finishers.append(replace(choice, seconds=seconds))
             except Unfit as unfit:
                 contest.faults.append((f"{choice.backend} {choice.label}", str(unfit)))

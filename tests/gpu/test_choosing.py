@@ -98,6 +98,35 @@ def test_the_blocklist_bars_an_engine(tmp_path, monkeypatch):
     assert dict(placement.passed_over)[f"cudnn {first}"] == "it is on the blocklist: on trial"
 
 
+SHORTCUT = """opgraph 1
+graph g() {
+  input x: f16[8, 256, 14, 14](layout=nhwc)
+  input y: f16[8, 512, 7, 7](layout=nhwc)
+  param v: f16[512, 256, 1, 1]
+  param w: f16[512, 512, 3, 3]
+  output z = conv(y, w, pad=1) |> add(conv(x, v, stride=2) |> cast(dtype=f16)) |> relu
+}"""
+
+
+def test_no_cudnn_engine_reads_a_residual_before_it_is_written(tmp_path, monkeypatch, cupy):
+    monkeypatch.setenv("OPGRAPH_JOBS", "1")
+    plan, blocks = compiled(SHORTCUT), []
+    batches = [inputs_for(plan, seed) for seed in range(2)]
+    expected = [runtime.execute(plan, batch, "cpu")["z"].astype(np.float32) for batch in batches]
+    arrays = {name: cupy.asarray(array) for name, array in batches[0].items()}
+    for _ in range(6):
+        engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
+        out, last = engine(arrays), engine.explain()[-1]
+        for call in range(8):  # the later ones replay one graph, in which the two kernels overlap
+            for name, array in batches[call % 2].items():
+                arrays[name].set(array)
+            error = engine(arrays, out)["z"].get() - expected[call % 2]
+            assert np.abs(error).max() < 0.01 * expected[0].max(), last.kernel
+        blocks.append({"engine": last.kernel.split()[-1]})
+        (path := tmp_path / f"{len(blocks)}.json").write_text(json.dumps(blocks))
+        monkeypatch.setenv("OPGRAPH_BLOCKLIST", str(path))
+
+
 def test_tf32_only_when_allowed():
     plan = compiled(FLOAT)
     expected = runtime.execute(plan, inputs := inputs_for(plan), device="cpu")["y"]
@@ -161,7 +190,7 @@ def test_identical_steps_share_a_plan_and_the_disk_keeps_it(builds, empty_cache)
     )
     runtime.Engine(compiled(text), "cuda", tune=False, backends=["cudnn"])
     assert len(builds) == 1
-    assert sorted(path.name.split("-")[0] for path in empty_cache.iterdir()) == ["choice", "cudnn"]
+    assert [len(list(empty_cache.glob(f"{kind}-*"))) for kind in ("choice", "cudnn")] == [1, 1]
     plan = compiled(text)
     engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
     assert len(builds) == 1
