@@ -13,7 +13,7 @@ import numpy as np
 from opgraph.errors import Diagnostic, Error, Place, did_you_mean
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.ops import OPS
-from opgraph.ops.attributes import kind_named
+from opgraph.ops.attributes import KINDS
 from opgraph.ops.record import REQUIRED, Call, Op, Refusal
 from opgraph.ops.scales import checked_grid
 from opgraph.sizes import Condition, Size, concrete, names_in, parts_of, product, show
@@ -177,9 +177,9 @@ class _Checker:
 
     def _read(self, name: str, kind: str, value: Any) -> Any:
         try:
-            read = kind_named(kind).read(value)
+            read = KINDS[kind].read(value)
         except ValueError:
-            wanted = kind_named(kind).description
+            wanted = KINDS[kind].description
             raise Refusal(f"{name} must be {wanted}, not {_shown(value)}", name) from None
         if kind == "shape":
             self._known_sizes(read, name)

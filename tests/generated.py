@@ -6,7 +6,7 @@ from pathlib import Path
 
 import opgraph
 from opgraph.ops import OPS, moves, pointwise, products, reductions, resampling
-from opgraph.ops.attributes import WORDS, kind_named
+from opgraph.ops.attributes import KINDS
 from opgraph.ops.record import REQUIRED
 from opgraph.plantext import plan_text
 from opgraph.syntax import json_text
@@ -48,8 +48,6 @@ Named sizes pass through every op: `resize(x, scale=2)` makes `2*H` of `H`, and 
 `N - 2` of `N`. Whether an index of a `slice` lies inside a named size or past its end is settled at the
 default sizes, and a call at which it would fall on the other side is refused. To go to the end at any size,
 give a `stop` such as 1e18, or -1e18 going backward.
-
-A tensor may have 2⁴⁰ elements at the default sizes, and a size may take 64 names and divisions to write.
 """
 
 FUSION = {
@@ -77,7 +75,7 @@ def ops_page():
     for op in OPS.values():
         for attribute in op.attributes:
             uses.setdefault(attribute.kind, {})[f"`{attribute.name}`"] = None
-    rows = [f"| {', '.join(names)} | {kind_named(kind).description} |\n" for kind, names in uses.items()]
+    rows = [f"| {', '.join(names)} | {KINDS[kind].description} |\n" for kind, names in uses.items()]
     parts.append(f"## Attributes\n\n| attribute | takes |\n|---|---|\n{''.join(rows)}")
     parts.append("`pad=same` puts the odd pixel at the end. Pairs are `[[top, bottom], [left, right]]`.\n")
     return "\n".join([*parts, RESULTS])
@@ -96,10 +94,7 @@ def _summary(op):
 
 
 def schema_text():
-    schema = graph_schema()
-    for name, words in WORDS.items():
-        schema["$defs"][name] = {"description": kind_named(name).description, "enum": [*words]}
-    return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
+    return json.dumps(graph_schema(), indent=1, ensure_ascii=False) + "\n"
 
 
 def json_example(name):

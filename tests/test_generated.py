@@ -58,7 +58,7 @@ def test_the_schema_and_the_checker_agree_on_attributes(kind):
 
     atoms = [-2, -1, 0, 1, 2.0, 0.5, True]
     lists = [[], *([atom] for atom in atoms), [[1, 2]], [[1]], [[1, -1]], [[1, 2], 3]]
-    for value in [*atoms, *lists, "same", "i8", "f16", "name"]:
+    for value in [*atoms, *lists, "same", "i8", "f16", "name", "linear", "reflect", "floor", "half_pixel"]:
         try:
             KINDS[kind].read(frozen(value))
         except ValueError:

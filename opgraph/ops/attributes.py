@@ -73,6 +73,16 @@ def _size(value: Any) -> Any:
     return value if isinstance(value, Symbolic) else _integer(-1)(value)
 
 
+# The kinds that are one of a few words.
+WORDS = {
+    "scalable_dtype": SCALABLE,
+    "float_dtype": FLOATS,
+    "pad_mode": BEYOND,
+    "resize_mode": ("nearest", "linear"),
+    "coordinates": COORDINATES,
+    "rounding": ROUNDINGS,
+}
+
 KINDS = {
     "number": Kind("a number", _number),
     "integer": Kind("a whole number", _integer()),
@@ -87,18 +97,5 @@ KINDS = {
     "zero_point": Kind(
         "a whole number, a list of them or a param's name", _or_name(_one_or_list(_integer()))
     ),
-    "scalable_dtype": Kind(f"one of {', '.join(SCALABLE)}", _choice(*SCALABLE)),
-    "float_dtype": Kind(f"one of {', '.join(FLOATS)}", _choice(*FLOATS)),
+    **{name: Kind(f"one of {', '.join(words)}", _choice(*words)) for name, words in WORDS.items()},
 }
-
-# The kinds that are one of a few words.
-WORDS = {
-    "pad_mode": BEYOND,
-    "resize_mode": ("nearest", "linear"),
-    "coordinates": COORDINATES,
-    "rounding": ROUNDINGS,
-}
-
-
-def kind_named(name: str) -> Kind:
-    return KINDS.get(name) or Kind(f"one of {', '.join(WORDS[name])}", _choice(*WORDS[name]))

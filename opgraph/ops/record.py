@@ -18,7 +18,7 @@ REQUIRED: Any = ...
 
 @dataclass(frozen=True)
 class Attribute:
-    """`kind` is a key of `attributes.KINDS` or `WORDS`. A default of None leaves the choice to the rule."""
+    """`kind` is a key of `attributes.KINDS`. A default of None leaves the choice to the rule."""
 
     name: str
     kind: str

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from opgraph.ops import OPS
-from opgraph.ops.attributes import KINDS
+from opgraph.ops.attributes import KINDS, WORDS
 from opgraph.ops.record import REQUIRED, Op
 from opgraph.syntax.source import VERSION
-from opgraph.types import DTYPES, FLOATS, SCALABLE
+from opgraph.types import DTYPES
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -53,8 +53,7 @@ _KINDS: dict[str, Schema] = {
     "shape": _list({"type": ["integer", "string"], "minimum": -1}),
     "scale": _one_or_list({"type": "number"}, {"type": "string"}),
     "zero_point": _one_or_list(_whole(), {"type": "string"}),
-    "scalable_dtype": {"enum": [*SCALABLE]},
-    "float_dtype": {"enum": [*FLOATS]},
+    **{name: {"enum": [*words]} for name, words in WORDS.items()},
 }
 
 
