@@ -115,6 +115,23 @@ def test_at_other_sizes_than_the_defaults(body):
 
 
 @pytest.mark.parametrize(
+    "type", ["f32[2, 3, H, 8]", "u8[2, 3, H, 8]", "i8[2, 3, H, 8](scale=0.5, zero_point=3)"]
+)
+@pytest.mark.parametrize("op", ["max_pool(", "avg_pool(", "avg_pool(count_pad=true, "])
+@pytest.mark.parametrize(
+    "how", ["pad=[3, 0]", "pad=[[2, 3], [0, 1]], stride=[3, 2], ceil=true", "pad=same, stride=[7, 1]"]
+)
+def test_a_dilated_pool_with_more_padding_than_taps(type, op, how):
+    type = type.replace("H", "9") if "same" in how else type
+    graph = graph_of(
+        f"input x: {type}\noutput y = x |> {op}window=2, dilation=[3, 4], {how})",
+        "" if "same" in how else "(H=9)",
+    )
+    for size in (7, 8, 9):
+        exported(graph, random_inputs(to_model(graph), size))
+
+
+@pytest.mark.parametrize(
     ("body", "message"),
     [
         ("input x: f32[2]\ny = relu(x)\noutput x = y", "an input and an output cannot both be named x"),

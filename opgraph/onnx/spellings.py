@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from opgraph.onnx.tensors import fixed
 from opgraph.onnx.writer import Writer
 from opgraph.ops.record import Settings
 from opgraph.sizes import Shape, concrete, names_in, product
-from opgraph.types import DTYPES, to_real, to_stored
+from opgraph.types import DTYPES, LIMITS, to_real, to_stored
 from opgraph.window import Pads, Slide
 
 
@@ -158,7 +159,37 @@ def _pool(c: Call, x: str) -> str:
     ceil = int(given["ceil"] and given["slide"].pad != "same") or None
     counts = None if is_max else int(given["count_pad"]) or None
     attributes = {"kernel_shape": given["window"], "ceil_mode": ceil, "count_include_pad": counts}
-    return c.w.add("MaxPool" if is_max else "AveragePool", x, **attributes, **_sliding(c, given["window"]))
+    sliding = _sliding(c, given["window"])
+    if any(pad >= taps for pad, taps in zip(sliding.get("pads", ()), given["window"] * 2, strict=False)):
+        return _pool_after_pad(c, x)
+    return c.w.add("MaxPool" if is_max else "AveragePool", x, **attributes, **sliding)
+
+
+def _pool_after_pad(c: Call, x: str) -> str:
+    """ONNX Runtime refuses a pool with as much padding as it has taps, even if a dilation spreads them."""
+    w, given, sizes = c.w, c.settings, c.shape(0)[2:]
+    slide, window = given["slide"], given["window"]
+    pads = border = _pads(slide, sizes, window)
+    if given["ceil"] and slide.pad != "same":  # room for a last, partial window that starts in the image
+        border = tuple(
+            (before, min(after + slide.stride[axis], slide.reach(axis, window[axis])) - 1)
+            for axis, (before, after) in enumerate(pads)
+        )
+
+    def padded(tensor: str, around: Pads, value: float) -> str:
+        return w.add("Pad", tensor, w.constant(_flat(((0, 0), (0, 0), *around))), c.number(value))
+
+    def pooled(op: str, tensor: str) -> str:
+        return w.add(op, tensor, kernel_shape=window, strides=slide.stride, dilations=slide.dilation)
+
+    if c.node.op == "max_pool":
+        lowest = LIMITS[c.dtype][0] if c.dtype in LIMITS else float(np.finfo(DTYPES[c.dtype]).min)
+        return pooled("MaxPool", padded(x, border, lowest))
+    counted = w.add("Expand", c.number(1), w.sizes((1, 1, *sizes)))
+    beyond = tuple((0, wide[1] - pair[1]) for wide, pair in zip(border, pads, strict=True))
+    counted = padded(padded(counted, pads, given["count_pad"]), beyond, 0)
+    share = w.add("Max", pooled("AveragePool", counted), c.number(1 / math.prod(window)))
+    return w.add("Div", pooled("AveragePool", padded(x, border, 0)), share)
 
 
 def _reshape(c: Call, x: str) -> str:
