@@ -9,11 +9,12 @@ from opgraph.errors import Error
 
 if TYPE_CHECKING:
     from opgraph.compiler import compile
+    from opgraph.graphfile import read
     from opgraph.ir import Graph
     from opgraph.plan import Plan
     from opgraph.planfile import load
     from opgraph.quantizer.api import Quantized, quantize
-    from opgraph.syntax import parse, read
+    from opgraph.syntax import parse
 
 __all__ = ["Error", "Graph", "Plan", "Quantized", "compile", "load", "parse", "quantize", "read"]
 __version__ = "0.1.0"
@@ -27,7 +28,7 @@ _HOMES = {
     "load": "planfile",
     "parse": "syntax",
     "quantize": "quantizer.api",
-    "read": "syntax",
+    "read": "graphfile",
 }
 
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from opgraph.errors import Error, Place
-from opgraph.files import place_of, replacing
+from opgraph.files import place_of, refuse_lfs_pointer, replacing, unreadable
 from opgraph.types import numpy_dtype
 
 _SAFETENSORS = {
@@ -51,9 +51,8 @@ def _read(path: str | os.PathLike[str], wanted: Callable[[str], object]) -> dict
             if start.startswith(b"PK"):
                 return _read_npz(file, place, wanted)
     except (OSError, ValueError) as error:
-        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", place) from None
-    if start.startswith(b"version https://git-lfs"):
-        raise Error("is a Git LFS pointer, not the file itself", place, "git lfs pull fetches it")
+        raise unreadable(error, place) from None
+    refuse_lfs_pointer(start, place)
     if start.startswith(b"\x93NUMPY"):
         raise Error("is one array with no name", place, "np.savez(file, name=array) names it")
     if start.startswith(b"\x80"):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
-from pathlib import Path
 from typing import Any
 
-from opgraph import onnx, planfile, syntax
-from opgraph.check import check
-from opgraph.errors import Error, did_you_mean
+from opgraph import graphfile, onnx, planfile, syntax
+from opgraph.dims import merged_dims, with_dims
+from opgraph.errors import Error
+from opgraph.files import is_onnx, is_plan
 from opgraph.ir import Graph
 from opgraph.lowering import lower
 from opgraph.passes import optimize
@@ -37,38 +36,21 @@ def compile(
         graph = syntax.from_json(source)
     elif not isinstance(source, str | os.PathLike):
         raise Error(f"compile takes a path, a dict or a Graph, not {type(source).__name__}")
-    elif Path(source).suffix.lower() == ".ogp":
+    elif is_plan(source):
         return _reopen(source, weights, dims)
     elif isinstance(source, str) and "\n" in source:
         raise Error("compile takes a path, not a graph's text", hint="pass opgraph.parse(text)")
-    elif onnx.is_onnx(source):
+    elif is_onnx(source):
         graph, weights, dims = onnx.read(source, weights, dims), None, None
     else:
-        graph = syntax.read(source)
+        graph = graphfile.read(source)
     return lower(optimize(bind(with_dims(graph, dims), weights)))
-
-
-def with_dims(graph: Graph, dims: Mapping[str, int] | None) -> Graph:
-    """`graph`, checked, with other defaults for its named sizes."""
-    if not dims and graph.types:
-        return graph
-    return check(replace(graph, dims=merged_dims(graph.dims, dims or {})))
 
 
 def _reopen(path: str | os.PathLike[str], weights: object, dims: Mapping[str, int] | None) -> Plan:
     if weights is not None:
         raise Error(f"{path} holds its own weights", hint="compile the graph again to use other weights")
     plan = planfile.load(path)
-    merged = merged_dims(plan.dims, dims or {})
+    merged = merged_dims(plan.dims, dims)
     plan.read_dims({port.name: concrete(plan.port_shape(port), merged) for port in plan.inputs})
     return replace(plan, dims=merged, graph=with_dims(plan.graph, dims))
-
-
-def merged_dims(defaults: Mapping[str, int], dims: Mapping[str, int]) -> dict[str, int]:
-    for name, value in dims.items():
-        if name not in defaults:
-            hint = did_you_mean(str(name), defaults) or f"it has {', '.join(defaults) or 'none'}"
-            raise Error(f"the graph has no named size {name}", hint=hint)
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
-            raise Error(f"the size {name} must be a whole number, 0 or more, not {value!r}")
-    return {**defaults, **{name: int(value) for name, value in dims.items()}}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,19 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))
+
+
+class WrongCall(Error):
+    """Arguments that do not say what is wanted. A command exits with status 2."""
+
+
+@contextmanager
+def blaming(place: Place | None) -> Iterator[None]:
+    """Gives `place` to the faults that have none."""
+    try:
+        yield
+    except Error as error:
+        raise Error(replace(fault, place=fault.place or place) for fault in error.diagnostics) from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

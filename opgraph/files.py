@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old one or the new one, never a part."""
+"""Files that a caller names: their kinds and errors, and atomic writing."""
 
 from __future__ import annotations
 
@@ -20,6 +20,27 @@ def place_of(path: str | os.PathLike[str]) -> Place:
     if "\0" in place.file:
         raise Error("is not a file name: it holds a null character", place)
     return place
+
+
+def path_of(path: str | os.PathLike[str]) -> Path:
+    return Path(place_of(path).file)
+
+
+def is_plan(path: str | os.PathLike[str]) -> bool:
+    return path_of(path).suffix.lower() == ".ogp"
+
+
+def is_onnx(path: str | os.PathLike[str]) -> bool:
+    return path_of(path).suffix.lower() == ".onnx"
+
+
+def unreadable(error: Exception, place: Place) -> Error:
+    return Error(f"cannot read: {getattr(error, 'strerror', None) or error}", place)
+
+
+def refuse_lfs_pointer(start: bytes, place: Place) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise Error("is a Git LFS pointer, not the file itself", place, "git lfs pull fetches it")
 
 
 @contextmanager

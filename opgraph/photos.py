@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from opgraph.errors import Error, Place
+from opgraph.files import unreadable
 from opgraph.sizes import concrete
 from opgraph.types import TensorType
 
@@ -81,7 +82,7 @@ def read(path: Path, frame: Frame) -> np.ndarray:
     except UnidentifiedImageError:
         raise Error("cannot read: it is not a photo in a known format", Place(str(path))) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", Place(str(path))) from None
+        raise unreadable(error, Place(str(path))) from None
     if image.size != (frame.width, frame.height):
         image = ImageOps.fit(image, (frame.width, frame.height), Image.Resampling.BICUBIC)
     pixels = np.asarray(image).reshape(frame.height, frame.width, frame.channels)

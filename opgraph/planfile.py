@@ -17,7 +17,7 @@ import numpy as np
 
 from opgraph.check import check
 from opgraph.errors import Error, Place
-from opgraph.files import place_of, replacing
+from opgraph.files import place_of, replacing, unreadable
 from opgraph.plan import Plan
 from opgraph.planrecords import Contents, Extent, decode_object, encode
 from opgraph.sizes import concrete, names_in
@@ -49,6 +49,8 @@ def load(path: str | os.PathLike[str], *, gpu_code: bool = True) -> Plan:
     The file may carry GPU code, which an engine will run. With `gpu_code=False` that is left out.
     """
     place = place_of(path)
+    if not isinstance(gpu_code, bool):
+        raise Error(f"gpu_code must be True or False, not {gpu_code!r}")
     data = _read(path, place)
     _, version, length = _FRAME.unpack(data[: _FRAME.size].data)
     if version > VERSION:
@@ -111,7 +113,7 @@ def _read(path: str | os.PathLike[str], place: Place) -> np.ndarray:
             file.seek(0)
             data = np.fromfile(file, np.uint8)
     except (OSError, ValueError) as error:
-        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", place) from None
+        raise unreadable(error, place) from None
     body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:].tobytes()
     if len(body) < _FRAME.size or hashlib.sha256(body.data).digest() != checksum:
         message = "is damaged: its checksum does not match, so it was cut short or altered"

@@ -8,7 +8,6 @@ import numpy as np
 
 from opgraph.errors import printable
 from opgraph.plan import Plan
-from opgraph.planindex import once_per_plan
 from opgraph.sizes import show
 from opgraph.steps import Concat, Pad, Pool, Product, Resize, Slice, Softmax, Step, Transpose
 from opgraph.window import Slide
@@ -36,13 +35,8 @@ def plan_text(plan: Plan) -> str:
 
 def step_summary(plan: Plan, step: Step) -> str:
     """One line: the result, its type, and the ops that were fused."""
-    ops = [op for name in step.nodes if (op := _ops(plan).get(name))] or ["copy"]
+    ops = [plan.graph.producers[name].op for name in step.nodes] or ["copy"]
     return printable(f"{_typed(plan, step.result)} = {' + '.join(ops)}")
-
-
-@once_per_plan
-def _ops(plan: Plan) -> dict[str, str]:
-    return {node.name: node.op for node in plan.graph.nodes}
 
 
 def _typed(plan: Plan, name: str) -> str:

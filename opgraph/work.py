@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
 from opgraph.plan import Plan
-from opgraph.planindex import once_per_plan
 from opgraph.sizes import concrete
 from opgraph.steps import Pool, Product, Resize, Slice, Step
 from opgraph.types import DTYPES
+
+# By tensor: the results of the steps that read it, with None for the caller.
+Readers: TypeAlias = dict[str, list[str | None]]
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,20 @@ class Work:
         return max(arithmetic, self.bytes / peaks["bytes"])
 
 
-def work_of(plan: Plan, results: Collection[str]) -> Work:
-    """The work, at `plan.dims`, of one kernel that runs the steps with these results.
+def work_of(plan: Plan, kernels: Iterable[Collection[str]]) -> list[Work]:
+    """The work, at `plan.dims`, of each kernel, given as the results of the steps that it runs.
 
     Each tensor from outside is read once, and a result is written only if something outside reads it.
     """
-    makers, readers = _links(plan)
+    makers = {step.result: step for step in plan.steps}
+    readers: Readers = {port.tensor: [None] for port in plan.outputs}
+    for step in plan.steps:
+        for name in step.reads:
+            readers.setdefault(name, []).append(step.result)
+    return [_work(plan, results, makers, readers) for results in kernels]
+
+
+def _work(plan: Plan, results: Collection[str], makers: Mapping[str, Step], readers: Readers) -> Work:
     operations: Counter[str] = Counter()
     elements: Counter[str] = Counter()
     for step in (makers[name] for name in dict.fromkeys(results)):
@@ -51,16 +62,6 @@ def work_of(plan: Plan, results: Collection[str]) -> Work:
             elements[step.result] = size
     moved = sum(count * DTYPES[plan.tensors[name].dtype].itemsize for name, count in elements.items())
     return Work(dict(operations), moved)
-
-
-@once_per_plan
-def _links(plan: Plan) -> tuple[dict[str, Step], dict[str, list[str | None]]]:
-    """By tensor: the step that makes it, and the results of those that read it, with None for the caller."""
-    readers: dict[str, list[str | None]] = {port.tensor: [None] for port in plan.outputs}
-    for step in plan.steps:
-        for name in step.reads:
-            readers.setdefault(name, []).append(step.result)
-    return {step.result: step for step in plan.steps}, readers
 
 
 def _shape(plan: Plan, name: str) -> tuple[int, ...]:

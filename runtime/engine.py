@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import opgraph
 from opgraph.errors import Error
+from opgraph.graphfile import weights_files
 from opgraph.plan import Plan
 from runtime.cache import Recent
 from runtime.device import resolve
@@ -51,6 +52,8 @@ class Engine:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         options = Options(tune, _names(backends), allow_tf32, deterministic, max_plans, max_workspace)
+        if not (progress is None or callable(progress)):
+            raise Error(f"progress must be a function, not {type(progress).__name__}")
         self.plan = plan if isinstance(plan, Plan) else opgraph.compile(plan)
         self.device, _, index = resolve(device).partition(":")
         self._executor: GpuExecutor | HostExecutor
@@ -79,6 +82,8 @@ class Engine:
         On a GPU it reads one batch ahead, and copies that from the host while the last one computes.
         A fault is raised after the outputs of all the batches before it.
         """
+        if not isinstance(batches, Iterable) or isinstance(batches, Mapping):
+            raise Error(f"map takes an iterable of dicts, not {type(batches).__name__}")
         if not hasattr(self._executor, "start"):
             return map(self, batches)
         return _one_ahead(self._executor.start, batches)
@@ -147,14 +152,13 @@ def _identity(plan: Plan | str | os.PathLike[str]) -> object:
             f"execute takes a Plan or a path, not {type(plan).__name__}", hint="call opgraph.compile first"
         )
     state = _file_state(plan)
-    if (weights := _weights_names.get(state)) is None:
-        named = None if os.fspath(plan).lower().endswith(".ogp") else opgraph.read(plan).weights
-        weights = _weights_names.put(state, named or "")
+    if (names := _weights_names.get(state)) is None:
+        names = _weights_names.put(state, weights_files(plan))
     # One file may be linked into several folders, each with weights of its own.
-    return state, weights and _file_state(os.path.join(os.path.dirname(plan), weights))
+    return state, *(_file_state(os.path.join(os.path.dirname(plan), name)) for name in names)
 
 
-_weights_names: Recent[tuple, str] = Recent(64)
+_weights_names: Recent[tuple, list[str]] = Recent(64)
 
 
 def _file_state(path: str | os.PathLike[str]) -> tuple:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from opgraph.errors import Error, did_you_mean
@@ -23,10 +24,10 @@ class Options:
         if not self.backends:
             raise Error("backends is empty", hint=choices)
         for name in self.backends:
-            if name not in BACKENDS:
+            if not isinstance(name, str) or name not in BACKENDS:
                 raise Error(f"unknown back end {name}", hint=did_you_mean(str(name), BACKENDS) or choices)
         for name in ("tune", "allow_tf32", "deterministic"):
-            if (flag := getattr(self, name)) not in (True, False):
+            if not isinstance(flag := getattr(self, name), Hashable) or flag not in (True, False):
                 raise Error(f"{name} must be True or False, not {flag!r}")
         workspace = 0 if self.max_workspace is None else self.max_workspace
         for name, limit in (("max_plans", self.max_plans), ("max_workspace", workspace)):

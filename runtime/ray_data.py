@@ -11,7 +11,7 @@ import numpy as np
 
 from opgraph import photos
 from opgraph.errors import Error, Place
-from opgraph.files import place_of
+from opgraph.files import path_of
 from opgraph.plan import Plan
 from opgraph.sizes import show
 from runtime.engine import Engine
@@ -41,7 +41,9 @@ class Predictor:
             )
         names = [port.name for port in self.engine.plan.inputs]
         if lacking := [name for name in names if name not in batch]:
-            raise Error(f"the dataset has no column {lacking[0]}", hint=f"it has {', '.join(batch)}")
+            raise Error(
+                f"the dataset has no column {lacking[0]}", hint=f"it has {', '.join(map(str, batch))}"
+            )
         rows = len(next(iter(batch.values()), ()))
         columns = {name: column for name, column in batch.items() if name not in names}
         for name, array in self.engine({name: batch[name] for name in names}).items():
@@ -58,7 +60,9 @@ def read_photos(folder: str | os.PathLike[str], plan: Plan) -> Dataset:
 
     They are decoded on the workers, which must all see the folder at the same path.
     """
-    root = Path(place_of(folder).file).absolute()
+    if not isinstance(plan, Plan):
+        raise Error(f"read_photos takes a Plan, not {type(plan).__name__}", hint="call opgraph.compile first")
+    root = path_of(folder).absolute()
     if not root.exists():
         raise Error("no such file or folder", Place(str(root)))
     frames = {p.name: photos.frame_of(plan.graph.types[p.name], plan.dims, p.nhwc) for p in plan.inputs}

@@ -161,7 +161,7 @@ def test_the_gpus_kernel_and_the_bytes_that_it_must_read(call, kernel, read):
     plan = compiled(f"{IMAGE}cut = x |> {call}\noutput y = max_pool(cut, window=1)")
     first = lay_out(plan, {}, {})[1][0]
     assert baseline(first, Target()).name == kernel
-    assert work_of(plan, ["cut"]).bytes == read + first.result.size * first.result.itemsize
+    assert work_of(plan, [["cut"]])[0].bytes == read + first.result.size * first.result.itemsize
 
 
 def test_no_reader_of_a_slice_moves_past_a_step_that_may_overwrite_its_source():

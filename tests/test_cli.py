@@ -317,7 +317,7 @@ def test_compile_on_a_gpu_saves_what_was_built(pretend_gpu, flag, word):
     assert opgraph.load("mlp.ogp").cache == {"built": b"kernels"}
 
 
-@pytest.mark.parametrize("command", ["compile", "run --random", "bench", "profile", "explain"])
+@pytest.mark.parametrize("command", ["compile", "run --random", "bench", "profile", "explain", "verify"])
 def test_no_gpu_code_keeps_a_plans_code_from_the_engine(command, monkeypatch):
     def engine(plan, **_):
         raise opgraph.Error(f"given {plan.cache}")
@@ -326,6 +326,16 @@ def test_no_gpu_code_keeps_a_plans_code_from_the_engine(command, monkeypatch):
     monkeypatch.setattr(runtime, "Engine", engine)
     assert call(f"{command} p.ogp", 1).stderr == "given {'cubin': b'code'}\n"
     assert call(f"{command} p.ogp --no-gpu-code", 1).stderr == "given {}\n"
+
+
+def test_the_code_in_a_plan_to_verify_against_never_reaches_an_engine(monkeypatch):
+    caches, engine = [], runtime.Engine
+    monkeypatch.setattr(
+        runtime, "Engine", lambda p, *a, **k: caches.append(dict(p.cache)) or engine(p, *a, **k)
+    )
+    replace(opgraph.compile("affine.og", "w.npz"), cache={"cubin": b"code"}).save("p.ogp")
+    call("verify p.ogp --against p.ogp -i x.npy --no-gpu-code --device cpu")
+    assert len(caches) > 1 and not any(caches)
 
 
 def test_verify_on_a_gpu_holds_the_whole_plan_to_the_cpus_bytes(pretend_gpu, monkeypatch):

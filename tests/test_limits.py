@@ -20,7 +20,7 @@ def parsed(body, dims="N=1, H=8"):
 
 def test_the_largest_tensor_compiles_and_a_larger_default_is_refused():
     graph = parsed("input x: i8[N, 1048576, 1048576]\noutput y = relu(x)")
-    assert work_of(opgraph.compile(graph), ["y"]).bytes == 2 * 2**40
+    assert work_of(opgraph.compile(graph), [["y"]])[0].bytes == 2 * 2**40
     with pytest.raises(opgraph.Error, match=r"above the limit of 2\^40 elements"):
         opgraph.compile(graph, dims={"N": 2})
 
@@ -64,7 +64,8 @@ def calls_to_compile(body):
         plan = opgraph.compile(check(graph))
         runtime.Engine(plan, "cpu"), batch_name(plan), lay_out(plan, plan.dims, {})
         for step in plan.steps:
-            step_summary(plan, step), work_of(plan, [step.result])
+            step_summary(plan, step)
+        work_of(plan, [[step.result] for step in plan.steps])
     finally:
         sys.setprofile(before)
     return count

@@ -59,6 +59,9 @@ def test_in_and_quantized_and_out_again():
     assert best("colours.onnx --dim N=2") == STRONGEST
     assert "u8[N, 3, 4, 4](layout=nhwc)" in call("import colours.onnx -o float.og").stdout
     assert call("fmt float.og").stdout == Path("float.og").read_text()
+    assert call("fmt colours.onnx").stdout == call("fmt float.og").stdout.replace(
+        ' weights "float.safetensors"', ""
+    )
     call("import colours.onnx -o other.json")
     call("quantize colours.onnx --data photos -o int8.og --device cpu")
     call("compile int8.og -o int8.ogp --device cpu")
@@ -83,6 +86,20 @@ def test_a_command_takes_an_onnx_file(command):
     assert "colours" in result.stdout and "random values" not in result.stderr
 
 
+@pytest.mark.parametrize("command", ["import", "quantize --data photos --device cpu"])
+def test_only_a_graphs_own_weights_file_is_replaced(command):
+    Path("model.safetensors").write_bytes(b"a checkpoint")
+    for old_graph in (None, "notes", call("fmt colours.onnx").stdout):
+        if old_graph:
+            Path("model.og").write_text(old_graph)
+        assert "model.safetensors: would be lost" in call(f"{command} colours.onnx -o model.og", 1).stderr
+        with pytest.raises(opgraph.Error, match="would be lost"):
+            opgraph.Quantized(opgraph.read("colours.onnx"), (), 0).save("model.og")
+        assert Path("model.safetensors").read_bytes() == b"a checkpoint"
+    for _ in range(2):
+        call(f"{command} colours.onnx -o other.og")
+
+
 def test_weights_bind_inputs():
     onnx.save(model_of("(float[N, 3] x, float[3, 3] m) => (float[N, 3] y) { y = MatMul(x, m) }"), "two.onnx")
     np.savez("m.npz", m=2 * EYE)
@@ -91,6 +108,27 @@ def test_weights_bind_inputs():
     ]
     for plan in (opgraph.compile("two.og"), opgraph.compile("two.onnx", "m.npz")):
         assert runtime.execute(plan, {"x": EYE[:1]}, "cpu")["y"].tolist() == [[2, 0, 0]]
+
+
+@pytest.mark.parametrize("command", ["check", "compile -o a.ogp --device cpu", "export -o a.onnx"])
+def test_a_model_that_runs_only_with_an_input_bound(command):
+    onnx.save(model_of("(float[6] x, int64[2] to) => (float[2, 3] y) { y = Reshape(x, to) }"), "to.onnx")
+    np.savez("to.npz", to=[2, 3])
+    call(f"{command} to.onnx", 1)
+    call(f"{command} to.onnx --weights to.npz")
+
+
+def test_execute_imports_a_model_once_and_again_when_its_external_data_changes(monkeypatch):
+    model = model_of("(float[1, 3] x) => (float[1, 3] y) { y = MatMul(x, m) }", m=EYE)
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.bin", size_threshold=0)
+    reads, read = [], opgraph.onnx.read
+    monkeypatch.setattr(opgraph.onnx, "read", lambda *args: reads.append(args) or read(*args))
+    for gain in (2, 3):
+        Path("m.bin").write_bytes((gain * EYE).tobytes())
+        os.utime("m.bin", (0, gain))
+        for _ in range(2):
+            assert runtime.execute("m.onnx", {"x": EYE[:1]}, "cpu")["y"].tolist() == [[gain, 0, 0]]
+    assert len(reads) == 2
 
 
 @pytest.mark.parametrize(
@@ -103,7 +141,7 @@ def test_weights_bind_inputs():
         ("export colours.onnx -o colours.onnx", 1, "would be lost"),
         ("export graphs/resnet18.og -o a.onnx", 1, "no weights are given"),
         ("run cut.onnx", 1, "cut.onnx: is not an ONNX model, or is damaged"),
-        ("fmt colours.onnx -w", 1, "opgraph import writes it as a graph"),
+        ("fmt colours.onnx -w", 2, "redirect the output to a new file"),
         ("check empty.onnx", 1, "empty.onnx: is empty"),
         ("check pointer.onnx", 1, "git lfs pull"),
     ],

@@ -78,17 +78,17 @@ def profile(options, status=0):
 def test_the_work_of_one_step(x, w, op, multiply_adds, read, written):
     plan = compiled(f"input x: f16[{x}]\ninput w: f16[{w}]\noutput y = {op}")
     operations = {"f16": 2 * multiply_adds} if multiply_adds else {}
-    assert work_of(plan, ["y"]) == Work(operations, 2 * (read + written))
+    assert work_of(plan, [["y"]]) == [Work(operations, 2 * (read + written))]
 
 
 @pytest.mark.parametrize("steps", BYTES)
 def test_a_tensor_that_stays_inside_a_kernel_moves_no_bytes(steps):
-    assert work_of(compiled(NET), steps).bytes == BYTES[steps]
+    assert work_of(compiled(NET), [steps])[0].bytes == BYTES[steps]
 
 
 @pytest.mark.parametrize("reader", ["output a", "output z = relu(a)"])
 def test_a_tensor_that_is_also_read_outside_is_written_once(reader):
-    assert work_of(compiled(f"{NET}\n{reader}"), ("a", "b")).bytes == BYTES["a", "b"] + 4096
+    assert work_of(compiled(f"{NET}\n{reader}"), [("a", "b")])[0].bytes == BYTES["a", "b"] + 4096
 
 
 def test_the_roofline_is_the_longer_of_the_two_times():

@@ -8,7 +8,7 @@ import pytest
 
 import opgraph
 import runtime
-from opgraph.cli.feed import open_feed
+from opgraph.feed import open_feed
 from opgraph.probes import exposed
 from opgraph.verify import compare_outputs, judge_steps
 from opgraph.weights import random_weights

@@ -13,7 +13,7 @@ from test_verify import FLOAT, INT8, compiled
 import opgraph
 import runtime
 from opgraph.cli import main
-from opgraph.cli.feed import open_feed
+from opgraph.feed import open_feed
 from opgraph.probes import exposed
 from opgraph.verify import compare_runs
 from opgraph.weights import read_arrays, write_arrays

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import opgraph
 from opgraph import resources, weights
-from opgraph.compiler import with_dims
+from opgraph.dims import with_dims
 from opgraph.reference import real_result
 from opgraph.types import DTYPES, to_real, to_stored
 

@@ -24,7 +24,7 @@ from opgraph.cli import (
     verify,
 )
 from opgraph.cli.options import verbose_option
-from opgraph.errors import Error, printable
+from opgraph.errors import Error, WrongCall, printable
 
 
 class _Commands(click.Group):
@@ -42,6 +42,9 @@ class _Commands(click.Group):
             raise
         except KeyboardInterrupt:
             ctx.exit(130)
+        except WrongCall as error:
+            click.echo(str(error), err=True)
+            ctx.exit(2)
         except Error as error:
             message = str(error)
         except MemoryError as error:

@@ -39,7 +39,7 @@ def bench(
     repeats: int | None,
     weights: Path | None,
     dims: dict[str, int],
-    no_gpu_code: bool,
+    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -49,11 +49,9 @@ def bench(
     """
     import numpy as np
 
-    from opgraph.cli.feed import open_feed
+    from opgraph.feed import open_feed
 
-    plan, _ = load_plan(source, weights, dims, "without a file", seed)
-    if no_gpu_code:
-        plan.cache.clear()
+    plan, _ = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code)
     feed = open_feed(plan, given, seed)
     inputs = feed.first()
     plan = feed.plan_for(inputs)

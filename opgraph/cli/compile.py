@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, check_target, has_weights, is_plan, load_plan, read_graph
+from opgraph.cli.loading import build_engine, check_target, has_weights, load_plan, read_graph
 from opgraph.cli.options import (
     PATH,
     engine_options,
@@ -19,6 +19,7 @@ from opgraph.cli.options import (
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, note, say, say_json
 from opgraph.errors import Error, Place
+from opgraph.files import is_onnx, is_plan
 
 if TYPE_CHECKING:
     from opgraph.plan import Plan
@@ -42,7 +43,7 @@ def compile(
     emit: str | None,
     weights: Path | None,
     dims: dict[str, int],
-    no_gpu_code: bool,
+    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -55,12 +56,10 @@ def compile(
 
     if output:
         check_target(output, (".ogp",), [])
-        if not is_plan(source) and not has_weights(read_graph(source, dims), weights):
+        if not (is_plan(source) or is_onnx(source) or has_weights(read_graph(source, dims), weights)):
             hint = "give them with --weights, or leave out -o to see the steps"
             raise Error("has no weights, and a plan file holds them", Place(str(source)), hint)
-    plan, stand_ins = load_plan(source, weights, dims, "without a file")
-    if no_gpu_code:
-        plan.cache.clear()
+    plan, stand_ins = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code)
     listing = _listing(plan, emit) if emit else None
     # A listing is for reading, and is not worth the wait for kernels that nobody keeps.
     wanted = output or options["tune"] or options["device"] == "cuda" or not (emit or stand_ins)

@@ -7,9 +7,10 @@ from pathlib import Path
 import click
 
 from opgraph import onnx
-from opgraph.cli.loading import check_target, is_plan, load_plan, read_graph, weights_file
+from opgraph.cli.loading import check_graph_target, check_target, load_plan, read_graph, weights_file
 from opgraph.cli.options import PATH, graph_argument, json_option, weight_options
 from opgraph.cli.terminal import counted, say, say_json, say_table
+from opgraph.files import is_plan
 
 
 @click.command("import", short_help="Write an ONNX model as a graph that you can read and edit.")
@@ -29,9 +30,7 @@ def import_(
     """
     from opgraph import graphfile
 
-    beside = output.with_suffix(".safetensors") if output.name else output
-    check_target(output, (".og", ".json"), [source, weights])
-    check_target(beside, (".safetensors",), [source, weights])
+    beside = check_graph_target(output, [source, weights])
     graph = onnx.tidy(onnx.read(source, weights, dims), keep_names)
     graphfile.save(graph, output)
     inputs = {value.name: str(value.type) for value in graph.inputs}

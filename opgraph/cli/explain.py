@@ -25,16 +25,14 @@ def explain(
     source: Path,
     weights: Path | None,
     dims: dict[str, int],
-    no_gpu_code: bool,
+    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
     """Says what each step fuses, why it ends there, and which kernel runs it."""
     from opgraph.plantext import step_summary
 
-    plan, _ = load_plan(source, weights, dims, "without a file")
-    if no_gpu_code:
-        plan.cache.clear()
+    plan, _ = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code)
     engine = build_engine(plan, options)
     kernels: dict[str, list[dict[str, Any]]] = {step.result: [] for step in plan.steps}
     for placement in engine.explain():

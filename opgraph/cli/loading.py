@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,6 +14,7 @@ from opgraph import onnx, resources
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, note, progress
 from opgraph.errors import Error, Place
+from opgraph.files import is_onnx, is_plan
 
 if TYPE_CHECKING:
     from opgraph import Graph, Plan
@@ -31,18 +32,14 @@ def locate(source: Path) -> Path:
     return source
 
 
-def is_plan(source: Path) -> bool:
-    return source.suffix.lower() == ".ogp"
-
-
 def read_graph(source: Path, dims: Mapping[str, int], weights: Path | None = None) -> Graph:
     """`weights` matters only to an ONNX file, whose inputs it binds to constants."""
-    if onnx.is_onnx(source):
+    if is_onnx(source):
         return onnx.read(source, weights, dims)
     graph = opgraph.read(locate(source))
     if not dims:
         return graph
-    from opgraph.compiler import with_dims
+    from opgraph.dims import with_dims
 
     return with_dims(graph, dims)
 
@@ -61,10 +58,14 @@ def load_plan(
     dims: Mapping[str, int],
     stand_ins: Literal["never", "without a file", "always"] = "never",
     seed: int = 0,
+    gpu_code: bool = True,
 ) -> tuple[Plan, list[str]]:
     """The plan, and the params for which random values stand in. `stand_ins` says when they may."""
-    if is_plan(source) or onnx.is_onnx(source):
-        return opgraph.compile(source, weights, dims), []
+    if is_plan(source) or is_onnx(source):
+        plan = opgraph.compile(source, weights, dims)
+        if not gpu_code:
+            plan.cache.clear()
+        return plan, []
     from opgraph.weights import gather, missing, random_weights
 
     graph = read_graph(source, dims)
@@ -100,6 +101,15 @@ def check_target(
         raise Error(
             "is read by this command, and would be lost", Place(str(target)), f"give {option} another name"
         )
+
+
+def check_graph_target(target: Path, read: Sequence[Path | None]) -> Path:
+    """As `check_target`, for a graph and the file of weights beside it, which it gives."""
+    from opgraph.graphfile import weights_beside
+
+    check_target(target, (".og", ".json"), read)
+    check_target(target.with_suffix(".safetensors"), (".safetensors",), read)
+    return weights_beside(target)
 
 
 def weights_file(graph: Graph, weights: Path | None) -> Path | None:

@@ -54,7 +54,11 @@ verbose_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as one JSON document.")
 gpu_code_option = click.option(
-    "--no-gpu-code", is_flag=True, help="Drop the GPU code that a plan file carries, and build it here."
+    "--no-gpu-code",
+    "gpu_code",
+    is_flag=True,
+    callback=lambda _, __, given: not given,
+    help="Drop the GPU code that a plan file carries, and build it here.",
 )
 device_option = click.option(
     "--device",

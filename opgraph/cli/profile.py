@@ -46,7 +46,7 @@ def profile(
     repeats: int | None,
     weights: Path | None,
     dims: dict[str, int],
-    no_gpu_code: bool,
+    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -54,13 +54,11 @@ def profile(
 
     Inputs that are not given are random.
     """
-    from opgraph.cli.feed import open_feed
+    from opgraph.feed import open_feed
 
     if trace:
         check_target(trace, (".json",), [locate(source), weights], "--trace")
-    plan, _ = load_plan(source, weights, dims, "without a file", seed)
-    if no_gpu_code:
-        plan.cache.clear()
+    plan, _ = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code)
     feed = open_feed(plan, given, seed)
     inputs = feed.first()
     report = _measure(build_engine(feed.plan_for(inputs), options), inputs, repeats, options["allow_tf32"])
@@ -75,7 +73,7 @@ def profile(
 
 
 def _measure(engine: Engine, inputs: Arrays, repeats: int | None, allow_tf32: bool) -> dict[str, Any]:
-    from opgraph.work import Work, work_of
+    from opgraph.work import work_of
     from runtime import timing
 
     plan, peaks = engine.plan, timing.peaks(engine)
@@ -85,8 +83,9 @@ def _measure(engine: Engine, inputs: Arrays, repeats: int | None, allow_tf32: bo
         repeats = min(max(round(SECONDS / max(timing.latencies(engine, inputs, 1)[0], 1e-6)), 3), 100)
     latency = statistics.median(timing.latencies(engine, inputs, repeats))
     kernels: list[dict[str, Any]] = []
-    for placement, seconds in zip(engine.explain(), timing.step_times(engine, inputs, repeats), strict=True):
-        work = Work() if placement.kernel == "view" else work_of(plan, placement.steps)
+    placements, times = engine.explain(), timing.step_times(engine, inputs, repeats)
+    works = work_of(plan, (() if placement.kernel == "view" else placement.steps for placement in placements))
+    for placement, seconds, work in zip(placements, times, works, strict=True):
         figures = _figures(seconds, sum(work.operations.values()), work.bytes, work.roofline(peaks))
         kernels.append({"steps": placement.steps, "backend": placement.backend, "kernel": placement.kernel})
         kernels[-1] |= figures

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import check_target, locate, weights_file
+from opgraph.cli.loading import check_graph_target, check_target, locate, weights_file
 from opgraph.cli.options import PATH, device_option, graph_argument, json_option, weight_options
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.terminal import counted, progress, say, say_json, say_table
@@ -86,10 +86,8 @@ def quantize(
     recipe = Recipe(**{option: value for option, value in choices.items() if value is not None})
     require_our_runtime()
     graph = float_graph(locate(source), weights, dims)
-    beside = output.with_suffix(".safetensors") if output.name else output
     read = [source, weights_file(graph, weights), *(Path(d.partition("=")[2] or d) for d in data)]
-    check_target(output, (".og", ".json"), read)
-    check_target(beside, (".safetensors",), read)
+    beside = check_graph_target(output, read)
     samples = from_files(opgraph.compile(graph), data, limit)
     check_target(beside, (".safetensors",), samples.files)
 

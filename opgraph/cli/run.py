@@ -25,7 +25,7 @@ from opgraph.errors import Error
 if TYPE_CHECKING:
     import numpy as np
 
-    from opgraph.cli.feed import Feed
+    from opgraph.feed import Feed
     from opgraph.plan import Plan, Port
     from runtime import Engine
 
@@ -49,7 +49,7 @@ def run(
     output: Path | None,
     weights: Path | None,
     dims: dict[str, int],
-    no_gpu_code: bool,
+    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -57,12 +57,10 @@ def run(
 
     Photos go in batches of the graph's batch size, which --dim sets.
     """
-    from opgraph.cli.feed import open_feed
-    from opgraph.weights import write_arrays
+    from opgraph.arrayfiles import write_arrays
+    from opgraph.feed import open_feed
 
-    plan, _ = load_plan(source, weights, dims, "always" if random else "never", seed)
-    if no_gpu_code:
-        plan.cache.clear()
+    plan, _ = load_plan(source, weights, dims, "always" if random else "never", seed, gpu_code=gpu_code)
     if output:
         read = [weights_file(plan.graph, weights), *(Path(g.partition("=")[2] or g) for g in given)]
         check_target(output, (".npz", ".safetensors"), read)
@@ -111,16 +109,15 @@ def _in_batches(feed: Feed, options: dict[str, Any]) -> tuple[Engine, dict[str, 
     if feed.count < feed.batch_size and feed.any_batch_size and not plan.cache:
         return _at_once(feed, options)
     # A short last batch is filled up, since another size would need other kernels.
-    batches = feed.batches(feed.batch_size, fill=True)
+    batches = (inputs for inputs, _ in feed.batches(feed.batch_size, fill=True))
     first = next(batches)
-    engine = build_engine(feed.plan_for(first[0]), options)
-    parts, done = [], 0
+    engine = build_engine(feed.plan_for(first), options)
+    parts = []
     with progress("running") as report:
-        for inputs, count in itertools.chain([first], batches):
-            parts.append({name: array[:count] for name, array in engine(inputs).items()})
-            done += count
-            report(done, feed.count)
-    return engine, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        for outputs in engine.map(itertools.chain([first], batches)):
+            parts.append(outputs)
+            report(min(len(parts) * feed.batch_size, feed.count), feed.count)
+    return engine, {name: np.concatenate([part[name] for part in parts])[: feed.count] for name in parts[0]}
 
 
 def _scores_port(plan: Plan) -> Port:

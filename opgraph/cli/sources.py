@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 import opgraph
-from opgraph.cli.loading import has_weights, is_plan, load_plan, locate, read_graph
+from opgraph.cli.loading import has_weights, load_plan, locate, read_graph
 from opgraph.cli.options import PATH, graph_argument, json_option, weight_options
 from opgraph.cli.terminal import counted, say, say_json
 from opgraph.errors import Diagnostic, Error, Place
+from opgraph.files import is_onnx, is_plan, replacing
 
 if TYPE_CHECKING:
     from opgraph import Graph
@@ -49,15 +50,15 @@ def check(sources: tuple[Path, ...], weights: Path | None, dims: dict[str, int],
 @click.option("-w", "--write", is_flag=True, help="Rewrite the file in place.")
 def fmt(source: Path, to: Literal["og", "json"] | None, write: bool) -> None:
     """Prints a graph in its canonical form, as text or as JSON."""
-    from opgraph import syntax
-    from opgraph.files import replacing
+    from opgraph import onnx, syntax
 
-    if write and (is_plan(source) or (to and source.suffix.lower() != f".{to}")):
+    has_no_text = is_plan(source) or is_onnx(source)
+    if write and (has_no_text or (to and source.suffix.lower() != f".{to}")):
         raise click.UsageError(
             "-w keeps a graph file's form; to change it, redirect the output to a new file"
         )
-    if is_plan(source):
-        graph = opgraph.load(source).graph
+    if has_no_text:
+        graph = opgraph.load(source).graph if is_plan(source) else onnx.tidy(onnx.read(source))
         text = formatted = syntax.json_text(graph) if to == "json" else syntax.to_text(graph)
     else:
         text = syntax.read_text(source if write else locate(source))
@@ -74,7 +75,7 @@ def _checked(source: Path, weights: Path | None, dims: dict[str, int]) -> Graph:
         return load_plan(source, weights, dims)[0].graph
     from opgraph.weights import bind, gather
 
-    graph = read_graph(source, dims)
+    graph = read_graph(source, dims, weights)
     if has_weights(graph, weights):
         return bind(graph, weights)
     gather(graph)  # for the faults in values that are given in place

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from opgraph import onnx
 from opgraph.cli.loading import build_engine, load_plan, locate
 from opgraph.cli.options import (
     PATH,
     engine_options,
+    gpu_code_option,
     graph_argument,
     input_options,
     json_option,
@@ -21,6 +21,7 @@ from opgraph.cli.options import (
 )
 from opgraph.cli.terminal import counted, note, progress, say, say_json, say_table
 from opgraph.errors import Error, did_you_mean, printable
+from opgraph.files import is_onnx
 
 if TYPE_CHECKING:
     from opgraph import Plan
@@ -96,6 +97,7 @@ class _Ours:
 )
 @input_options
 @weight_options
+@gpu_code_option
 @engine_options()
 @json_option
 def verify(
@@ -107,6 +109,7 @@ def verify(
     seed: int,
     weights: Path | None,
     dims: dict[str, int],
+    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -115,10 +118,9 @@ def verify(
     It names the first tensor that differs, by how much, and whether rounding ties explain it. Inputs that are
     not given are random.
     """
-    from opgraph.cli.feed import open_feed
+    from opgraph.feed import open_feed
 
-    is_onnx = onnx.is_onnx(source)
-    against = against or ("onnxruntime" if is_onnx else "reference")
+    against = against or ("onnxruntime" if is_onnx(source) else "reference")
     if against not in RUNS and not Path(against).suffix:
         message = (
             f"{against!r} is not {', '.join(RUNS)} or a graph's file; {did_you_mean(against, RUNS) or ''}"
@@ -131,10 +133,9 @@ def verify(
             "--against a float graph needs --input: the grids fit real data, not random values"
         )
 
-    stand_ins = against in RUNS and not is_onnx
-    feed = open_feed(
-        load_plan(source, weights, dims, "without a file" if stand_ins else "never", seed)[0], given, seed
-    )
+    stand_ins = against in RUNS and not is_onnx(source)
+    plan, _ = load_plan(source, weights, dims, "without a file" if stand_ins else "never", seed, gpu_code)
+    feed = open_feed(plan, given, seed)
     if feed.labels and feed.count > feed.batch_size:
         note(f"checking one batch: the first {feed.batch_size} of {feed.count} photos")
     inputs = feed.first()
@@ -144,7 +145,7 @@ def verify(
     elif against == "cpu":
         found = _against_cpu(ours)
     elif against == "onnxruntime":
-        found = _against_onnx_runtime(ours, source if is_onnx else None, weights)
+        found = _against_onnx_runtime(ours, source if is_onnx(source) else None, weights)
     else:
         found = _against_float(ours, Path(against), float_weights, MIN_SNR if min_snr is None else min_snr)
 

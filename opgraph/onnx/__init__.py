@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opgraph.errors import Error, Place
+from opgraph.errors import Error, Place, blaming
+from opgraph.files import path_of, place_of, replacing
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -17,11 +17,7 @@ if TYPE_CHECKING:
     from opgraph.ir import Graph
     from opgraph.weights import Weights
 
-__all__ = ["from_model", "is_onnx", "read", "tidy", "to_model", "write"]
-
-
-def is_onnx(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() == ".onnx"
+__all__ = ["from_model", "read", "tidy", "to_model", "write"]
 
 
 def read(
@@ -32,10 +28,10 @@ def read(
     `weights`, a file or a dict of arrays, binds the inputs that it names to constants. `dims` gives the
     defaults of free sizes. Values have the names of the model's tensors: see `from_model`.
     """
-    with _reporting(Place(os.fspath(path))):
+    with _reporting(place_of(path)):
         from opgraph.onnx.files import load
 
-        return _imported(load(path), Path(path), weights, dims)
+        return _imported(load(path), path_of(path), weights, dims)
 
 
 def from_model(model: ModelProto, weights: Weights = None, dims: Mapping[str, int] | None = None) -> Graph:
@@ -57,8 +53,9 @@ def from_model(model: ModelProto, weights: Weights = None, dims: Mapping[str, in
 def tidy(graph: Graph, keep_names: bool = False) -> Graph:
     """An imported graph as `opgraph import` writes it: a statement for each step, named after its layer."""
     from opgraph.onnx import tidying
+    from opgraph.weights import bind
 
-    return tidying.tidy(graph, keep_names)
+    return tidying.tidy(bind(_checked(graph)), keep_names)
 
 
 def to_model(graph: Graph, weights: Weights = None) -> ModelProto:
@@ -72,36 +69,51 @@ def to_model(graph: Graph, weights: Weights = None) -> ModelProto:
         from opgraph.onnx.exporter import spell_out
         from opgraph.weights import bind
 
-        return spell_out(bind(graph, weights))
+        return spell_out(bind(_checked(graph), weights))
 
 
 def write(graph: Graph, path: str | os.PathLike[str], weights: Weights = None) -> None:
     """Writes `to_model(graph, weights)` to a file, atomically."""
-    from opgraph.files import replacing
-
     model = to_model(graph, weights)
     with replacing(path) as file:
         file.write(model.SerializeToString())
 
 
+def data_files(path: str | os.PathLike[str]) -> list[str]:
+    """The files that hold a model's external data, relative to its folder."""
+    with _reporting(place_of(path)):
+        from opgraph.onnx.files import external_files, load
+
+        return external_files(load(path))
+
+
+def _checked(graph: object) -> Graph:
+    from opgraph.dims import with_dims
+    from opgraph.ir import Graph
+
+    if not isinstance(graph, Graph):
+        raise Error(f"graph must be a Graph, not {type(graph).__name__}", hint="opgraph.read(path) gives one")
+    return with_dims(graph, None)
+
+
 def _imported(
     proto: ModelProto, path: Path | None, weights: Weights, dims: Mapping[str, int] | None
 ) -> Graph:
+    from opgraph.dims import given_dims
     from opgraph.onnx.importer import translate
     from opgraph.onnx.model import unpack, with_constants
 
     model = with_constants(unpack(proto, path and path.absolute().parent), weights)
-    return translate(model, path.stem if path else model.name, str(path or "<model>"), dims or {})
+    return translate(model, path.stem if path else model.name, str(path or "<model>"), given_dims(dims))
 
 
 @contextmanager
 def _reporting(place: Place | None) -> Iterator[None]:
-    """Gives `place` to the faults that have none."""
+    """Says so if the onnx package is missing, and gives `place` to the faults that have none."""
     try:
-        yield
+        with blaming(place):
+            yield
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("onnx", "google"):
             raise
         raise Error("ONNX needs the onnx package", place, "pip install 'opgraph[onnx]'") from None
-    except Error as error:
-        raise Error(replace(fault, place=fault.place or place) for fault in error.diagnostics) from None

@@ -11,29 +11,36 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from opgraph.errors import Error, Place
+from opgraph.errors import Error
+from opgraph.files import place_of, refuse_lfs_pointer, unreadable
 
 MAX_BYTES = 2**31 - 1  # protobuf's limit for one message
 
 
 def load(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """The model in a file, without its external data."""
-    place = Place(os.fspath(path))
+    place = place_of(path)
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise Error("is larger than ONNX's limit of 2 GiB", place, "save it with external data")
             data = file.read(os.fstat(file.fileno()).st_size or 2**26)
     except (OSError, ValueError) as error:
-        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", place) from None
-    if data.startswith(b"version https://git-lfs"):
-        raise Error("is a Git LFS pointer, not the file itself", place, "git lfs pull fetches it")
+        raise unreadable(error, place) from None
+    refuse_lfs_pointer(data, place)
     if not data:
         raise Error("is empty", place)
     try:
         return onnx.ModelProto.FromString(data)
     except (DecodeError, ValueError):
         raise Error("is not an ONNX model, or is damaged", place, "it may be cut short") from None
+
+
+def external_files(model: onnx.ModelProto) -> list[str]:
+    """Where the model keeps its external data, relative to its folder."""
+    attributes = (attribute.t for node in model.graph.node for attribute in node.attribute)
+    entries = (entry for tensor in (*model.graph.initializer, *attributes) for entry in tensor.external_data)
+    return sorted({os.fsdecode(entry.value) for entry in entries if entry.key == "location"})
 
 
 def array_of(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from opgraph.check import check
-from opgraph.compiler import merged_dims
+from opgraph.dims import merged_dims
 from opgraph.errors import Diagnostic, Error, Place
 from opgraph.ir import Graph, Output, fresh_name
 from opgraph.onnx import ports, signatures

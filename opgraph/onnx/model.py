@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from opgraph.arrayfiles import read_arrays
 from opgraph.errors import Diagnostic, Error
 from opgraph.onnx.files import array_of
 from opgraph.types import FLOATS
-from opgraph.weights import Weights, read_arrays
+from opgraph.weights import Weights
 
 ELEMENT_TYPES = {
     "i8": onnx.TensorProto.INT8,

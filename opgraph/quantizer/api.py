@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from opgraph import graphfile, onnx, syntax
-from opgraph.compiler import compile, with_dims
+from opgraph.compiler import compile
+from opgraph.dims import with_dims
 from opgraph.errors import Error, Place
+from opgraph.files import is_onnx, is_plan, path_of, place_of
 from opgraph.ir import Graph
 from opgraph.quantizer import quantize_with_report
 from opgraph.quantizer.noise import Layer
@@ -31,9 +33,9 @@ class Quantized:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.og` or `.json` file, and a `.safetensors` beside it, but over no file that was read."""
-        target = Path(path)
+        target = path_of(path)
         if target.suffix.lower() not in (".og", ".json"):
-            raise Error("a graph is saved to an .og or .json file", Place(os.fspath(path)))
+            raise Error("a graph is saved to an .og or .json file", place_of(path))
         for file in filter(os.path.exists, (target, target.with_suffix(".safetensors"))):
             if any(os.path.exists(source) and file.samefile(source) for source in self._sources):
                 raise Error(
@@ -66,11 +68,11 @@ def quantize(
     """
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1):
         raise Error(f"limit must be a whole number, 1 or more, not {limit!r}")
-    if percentile is not None and ranges != "percentile":
-        raise Error('percentile needs ranges="percentile"')
     names = tuple(f16) if isinstance(f16, Iterable) and not isinstance(f16, str) else (f16,)
     share = DEFAULT.percentile if percentile is None else percentile
     recipe = Recipe(dtype, ranges, share, symmetric, balance, bias_correction, names)
+    if percentile is not None and ranges != "percentile":
+        raise Error('percentile needs ranges="percentile"')
 
     graph = float_graph(source, weights, dims)
     default_file = graph.weights and (graph.folder or Path()) / graph.weights
@@ -97,11 +99,11 @@ def float_graph(source: object, weights: Weights, dims: Mapping[str, int] | None
     if isinstance(source, dict):
         source = syntax.from_json(source)
     elif isinstance(source, str | os.PathLike):
-        if Path(source).suffix.lower() == ".ogp":
+        if is_plan(source):
             return compile(source, weights, dims).graph
-        if onnx.is_onnx(source):
+        if is_onnx(source):
             return onnx.tidy(onnx.read(source, weights, dims))
-        source = syntax.read(source)
+        source = graphfile.read(source)
     if not isinstance(source, Graph):
         raise Error(f"quantize takes a path, a dict or a Graph, not {type(source).__name__}")
     return bind(with_dims(source, dims), weights)

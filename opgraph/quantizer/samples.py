@@ -6,17 +6,16 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
 from opgraph import photos
 from opgraph.arrayfiles import write_arrays
-from opgraph.cli.feed import Feed, open_feed
-from opgraph.errors import Error, Place
+from opgraph.errors import Error, Place, WrongCall, blaming
+from opgraph.feed import Feed, open_feed
 from opgraph.plan import Plan
 from opgraph.types import Arrays
 
@@ -56,7 +55,7 @@ def from_python(plan: Plan, data: Any, limit: int | None) -> Iterator[Samples]:
     if isinstance(data, str | os.PathLike):
         try:
             samples = from_files(plan, [os.fspath(data)], limit, "data")
-        except click.UsageError:
+        except WrongCall:
             names = ", ".join(port.name for port in plan.inputs)
             hint = "an .npz with an array for each would do"
             raise Error(f"holds one input, but the graph has {names}", Place(os.fspath(data)), hint) from None
@@ -71,7 +70,7 @@ def from_python(plan: Plan, data: Any, limit: int | None) -> Iterator[Samples]:
 
         count = number = 0
         for number, batch in enumerate([data] if _is_batch(data) else data, 1):
-            with _blaming(Place(f"batch {number} of the data")):
+            with blaming(Place(f"batch {number} of the data")):
                 write_arrays(file(number), _inputs(plan, batch))
                 count += _checked_feed(plan, file(number), limit and limit - count, "data").count
             if count == limit:
@@ -91,7 +90,7 @@ def _batch_files(folder: Path) -> list[Path]:
 def _feeds(plan: Plan, files: Iterable[Path], limit: int | None, option: str) -> Iterator[Feed]:
     count = 0
     for file in files:
-        with _blaming(Place(str(file))):
+        with blaming(Place(str(file))):
             feed = _checked_feed(plan, file, limit and limit - count, option)
         yield feed
         if (count := count + feed.count) == limit:
@@ -104,15 +103,6 @@ def _checked_feed(plan: Plan, file: Path, limit: int | None, option: str) -> Fee
     if first := next(Samples(feed.count, lambda: [feed]).batches(), None):
         feed.plan_for(first[0])
     return feed
-
-
-@contextmanager
-def _blaming(place: Place) -> Iterator[None]:
-    """Gives `place` to the faults that have none."""
-    try:
-        yield
-    except Error as error:
-        raise Error(replace(fault, place=fault.place or place) for fault in error.diagnostics) from None
 
 
 def _is_batch(data: Any) -> bool:

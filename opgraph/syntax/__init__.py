@@ -6,29 +6,25 @@ lark and jsonschema are imported only for the form that needs them, which keeps 
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
-from opgraph import onnx
 from opgraph.errors import Error, Place
 from opgraph.ir import Graph
 from opgraph.syntax import json_source
 from opgraph.syntax.json_printer import json_text, to_json
 from opgraph.syntax.printer import to_text
-from opgraph.syntax.source import Source
-from opgraph.syntax.source import read_text as _read_text
+from opgraph.syntax.source import Source, read_text
 
-__all__ = ["format_source", "from_json", "json_text", "parse", "read", "read_text", "to_json", "to_text"]
+__all__ = ["format_source", "from_json", "json_text", "parse", "read_text", "to_json", "to_text"]
 
 
 def parse(text: str, file: str = "<text>") -> Graph:
     """The graph in `text`, which is in either form. `file` is the name that errors give."""
     if not isinstance(text, str):
         raise Error(f"parse takes a graph's text, not {type(text).__name__}", hint="read(path) reads a file")
-    source = Source(text, file)
+    source = Source(text, str(file))
     if source.is_json:
         from opgraph.syntax.json_reader import read_json_form
 
@@ -36,21 +32,6 @@ def parse(text: str, file: str = "<text>") -> Graph:
     from opgraph.syntax.inliner import read_text_form
 
     return read_text_form(source)
-
-
-def read(path: str | os.PathLike[str]) -> Graph:
-    """The graph in a file of either form, whatever its suffix; or in an .onnx file, weights and all."""
-    if onnx.is_onnx(path):
-        return onnx.read(path)
-    return replace(parse(read_text(path), os.fspath(path)), folder=Path(path).absolute().parent)
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a graph file, in whichever Unicode encoding it has."""
-    if onnx.is_onnx(path):
-        hint = "opgraph import writes it as a graph"
-        raise Error("is an ONNX model, and has no text", Place(os.fspath(path)), hint)
-    return _read_text(path)
 
 
 def from_json(document: Mapping[str, Any]) -> Graph:

@@ -9,7 +9,7 @@ import os
 import re
 
 from opgraph.errors import Diagnostic, Error, Place
-from opgraph.files import place_of
+from opgraph.files import place_of, unreadable
 
 VERSION = 1
 MAX_BYTES = 16 * 2**20
@@ -49,7 +49,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         with open(path, "rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise Error(f"cannot read: {getattr(error, 'strerror', None) or error}", Place(file)) from None
+        raise unreadable(error, Place(file)) from None
     encoding = json.detect_encoding(data)
     if encoding == "utf-8" and b"\0" in data[:1024]:
         raise Error("is a binary file, not a graph in text or JSON", Place(file))

@@ -13,6 +13,7 @@ import numpy as np
 from opgraph import photos
 from opgraph.arrayfiles import array_names, read_arrays
 from opgraph.errors import Error, Place
+from opgraph.files import unreadable
 
 # The dtypes that the safetensors library can hand to NumPy.
 _SLICED = ("F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
@@ -59,7 +60,7 @@ def _mapped(path: Path) -> np.ndarray:
             np.lib.format.read_magic(file)
         return np.load(path, mmap_mode="r", allow_pickle=False)
     except OSError as error:
-        raise Error(f"cannot read: {error.strerror or error}", Place(str(path))) from None
+        raise unreadable(error, Place(str(path))) from None
     except Exception as error:  # NumPy's header parser has no narrower class
         raise Error(f"is not a whole .npy file of numbers: {error}", Place(str(path))) from None
 

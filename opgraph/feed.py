@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import click
 import numpy as np
 
-from opgraph import photos
-from opgraph.cli import datafiles
-from opgraph.cli.datafiles import Data
-from opgraph.errors import Diagnostic, Error, Place, did_you_mean, printable
+from opgraph import datafiles, photos
+from opgraph.datafiles import Data
+from opgraph.errors import Diagnostic, Error, Place, WrongCall, did_you_mean
 from opgraph.plan import Plan
 from opgraph.sizes import Size, concrete, evaluate, named, names_in, solve
 from opgraph.types import DTYPES, INTEGERS, LIMITS, Arrays, saturate
@@ -99,7 +97,7 @@ def open_feed(
     for argument in given:
         for name, values in _opened(plan, argument, option).items():
             if data.setdefault(name, values) is not values:
-                raise click.BadParameter(f"input {name!r} is given twice", param_hint=f"'{option}'")
+                raise WrongCall(f"{option}: input {name} is given twice")
     labels = next((values.labels for values in data.values() if values.labels), ())
     leading = [
         name for name in sorted(data, key=lambda n: not data[n].labels) if data[name].shape and shapes[name]
@@ -158,7 +156,7 @@ def _opened(plan: Plan, argument: str, option: str) -> dict[str, Data]:
         raise Error(f"has no array named {name or ' or '.join(inputs)}", Place(str(path)), holds)
     if name is None:
         message = f"say which input takes {argument!r}, as NAME=PATH; the inputs are {', '.join(inputs)}"
-        raise click.BadParameter(printable(message), param_hint=f"'{option}'")
+        raise WrongCall(f"{option}: {message}")
     if not photos.names_photos(path):
         return {name: datafiles.of_npy(path)}
     type = plan.graph.types[name]
