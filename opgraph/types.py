@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -99,6 +99,11 @@ def grid(type: TensorType, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
         return numbers.reshape(-1, *[1] * (type.rank - 1 - type.axis))
 
     return spread(1.0 if type.scale is None else type.scale), spread(type.zero_point)
+
+
+def grid_params(types: Iterable[TensorType | None]) -> set[str]:
+    """The params that hold these types' scales and zero points."""
+    return {name for t in types if t for name in (t.scale, t.zero_point) if isinstance(name, str)}
 
 
 def to_real(stored: np.ndarray, type: TensorType, arrays: Arrays) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What each pass rewrites and leaves alone, that results survive, and where steps are cut."""
 
+import itertools
 import random
 
 import numpy as np
@@ -10,7 +11,7 @@ import runtime
 from opgraph import resources
 from opgraph.check import check
 from opgraph.lowering import lower
-from opgraph.passes import PASSES
+from opgraph.passes import PASSES, optimize
 from opgraph.passes.drop_roundings import drop_roundings
 from opgraph.passes.fix_sizes import fix_sizes
 from opgraph.passes.fold_batch_norm import fold_batch_norm
@@ -359,3 +360,29 @@ def test_each_conv_of_resnet_50_is_one_step():
     convs = {"conv bias relu": 1 + 2 * 16, "conv bias add relu": 16, "conv bias": 4}
     rest = ["cast sub div", "max_pool", "global_avg_pool", "flatten", "linear bias"]
     assert {step: steps.count(step) for step in steps} == convs | dict.fromkeys(rest, 1)
+
+
+# Each makes `@` from `$`, with params of its own.
+LINKS = {
+    "norm": "param @.g: f32[2] = [2, -0.5]\nparam @.b: f32[2]\nparam @.m: f32[2]\nparam @.v: f32[2]\n"
+    "@ = batch_norm($, @.g, @.b, @.m, @.v)",
+    "shared norm": "@ = batch_norm($, c, c, c, c)",
+    "bias": "param @.b: f32[2]\n@ = bias($, @.b, axis=1)",
+    "conv": "param @.w: f32[2, 2, 2]\n@ = conv($, @.w, pad=1)",
+    "shared conv": "@ = conv($, w)",
+    "pad": "@ = pad($, [[0, 0], [0, 0], [1, 2]])",
+    "relu": "@ = relu($)",
+    "clip": "@ = clip($, -1, 3)",
+    "i8": "@ = requantize($, 0.125)",
+    "u8": "@ = requantize($, 0.125, 100, u8)",
+}
+
+
+@pytest.mark.parametrize("first", LINKS)
+def test_every_short_chain_keeps_its_meaning_through_all_the_passes(first):
+    """A pass that rewrites one place twice must see its own first rewrite."""
+    for rest in itertools.product(LINKS, repeat=2):
+        links = (LINKS[name] for name in ("conv", first, *rest))
+        lines = (link.replace("$", f"v{i}").replace("@", f"v{i + 1}") for i, link in enumerate(links))
+        head = "input v0: f32[N, 2, 3]\nparam c: f32[2] = [2, 0.5]\nparam w: f32[2, 2, 1]"
+        rewritten(optimize, "\n".join([head, *lines, "output y = dequantize(v4)"]), within=1e-4)

@@ -109,7 +109,7 @@ def _name_tensors(w: Writer) -> None:
 
 def _biased_products(graph: Graph) -> dict[str, Node]:
     """For each bias that Conv or Gemm can take as an operand, that product. Runtimes fuse only this form."""
-    nodes, readers, found = {node.name: node for node in graph.nodes}, graph.readers(), {}
+    nodes, readers, found = graph.producers, graph.readers(), {}
     for node in graph.nodes:
         product = nodes.get(node.reads[0]) if node.op == "bias" else None
         if not product or len(readers[product.name]) > 1 or graph.settings[node.name]["axis"] != 1:

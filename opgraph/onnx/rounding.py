@@ -14,7 +14,7 @@ from opgraph.ops import OPS
 
 
 def round_early(graph: Graph) -> Graph:
-    nodes, readers = {node.name: node for node in graph.nodes}, graph.readers()
+    nodes, readers = graph.producers, graph.readers()
     taken = set(graph.types)
     replaced: dict[str, list[Node]] = {}
 

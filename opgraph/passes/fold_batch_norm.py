@@ -1,6 +1,6 @@
 """Folds a batch norm into the float weights and the bias of the conv before it.
 
-After any other op, a quantized conv included, a batch norm goes into its step's multiplier instead.
+After any other op, such as a quantized conv or another batch norm, it goes into its step's multiplier.
 """
 
 from __future__ import annotations
@@ -12,15 +12,16 @@ import numpy as np
 from opgraph.check import check
 from opgraph.ir import Graph, Node, Param, fresh_name
 from opgraph.passes.prune import prune
-from opgraph.types import FLOATS, TensorType, saturate, to_real
+from opgraph.types import FLOATS, TensorType, grid_params, saturate, to_real
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
     arrays, readers = graph.arrays(), graph.readers()
-    nodes = {node.name: node for node in graph.nodes}
+    nodes = dict(graph.producers)
     params = {param.name: param for param in graph.params}
     taken = set(graph.types)
-    grids = {name for t in graph.types.values() for name in (t.scale, t.zero_point) if isinstance(name, str)}
+    folded: set[str] = set()  # convs for which `arrays` and `readers` are out of date
+    grids = grid_params(graph.types.values())
 
     def maker(reader: Node, op: str) -> Node | None:
         """The node that makes the first operand for `reader` alone, if it is an `op` on params."""
@@ -47,7 +48,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
         if conv is None or (bias and graph.settings[bias.name]["axis"] != 1):
             continue
         x, w = conv.reads
-        if (dtype := graph.types[w].dtype) not in FLOATS:
+        if conv.name in folded or (dtype := graph.types[w].dtype) not in FLOATS:
             continue
         weight, shift, mean, var = map(real, norm.reads[1:])
         with np.errstate(all="ignore"):
@@ -57,12 +58,13 @@ def fold_batch_norm(graph: Graph) -> Graph:
             offsets = saturate(((real(bias.reads[1]) if bias else 0) - mean) * gain + shift, result)
         if not (np.isfinite(filters).all() and np.isfinite(offsets).all()):
             continue
+        folded.add(conv.name)
         nodes[conv.name] = replace(conv, operands=(x, put(norm, w, filters, dtype)))
         nodes[norm.name] = Node(
             norm.name, "bias", (conv.name, put(norm, norm.reads[2], offsets, result)), {}, norm.place
         )
         if bias:
             del nodes[bias.name]
-    if tuple(nodes.values()) == graph.nodes:
+    if not folded:
         return graph
     return prune(check(replace(graph, nodes=tuple(nodes.values()), params=tuple(params.values()))))

@@ -14,7 +14,7 @@ from opgraph.ops import OPS
 
 def hoist_relu(graph: Graph) -> Graph:
     readers = graph.readers()
-    nodes = {node.name: node for node in graph.nodes}
+    nodes = dict(graph.producers)
     for relu in graph.nodes:
         rounding = nodes.get(relu.reads[0]) if relu.op == "relu" else None
         if rounding and OPS[rounding.op].fusion == "rounds" and len(readers[rounding.name]) == 1:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opgraph.check import check
 from opgraph.ir import Graph
-from opgraph.types import TensorType
+from opgraph.types import TensorType, grid_params
 
 
 def prune(graph: Graph) -> Graph:
@@ -16,7 +16,7 @@ def prune(graph: Graph) -> Graph:
             live.update(node.reads)
     types: list[TensorType | None] = [graph.types[name] for name in live]
     types += [value.type for value in graph.inputs + graph.outputs]
-    live |= {name for t in types if t for name in (t.scale, t.zero_point) if isinstance(name, str)}
+    live |= grid_params(types)
     nodes = tuple(node for node in graph.nodes if node.name in live)
     params = tuple(param for param in graph.params if param.name in live)
     if len(nodes) + len(params) == len(graph.nodes) + len(graph.params):

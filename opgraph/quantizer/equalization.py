@@ -13,7 +13,7 @@ import numpy as np
 from opgraph.ir import Graph, Node
 from opgraph.quantizer.placement import MEANS, components, place
 from opgraph.sizes import evaluate, product
-from opgraph.types import FLOATS, Arrays, saturate
+from opgraph.types import FLOATS, Arrays, grid_params, saturate
 
 # A channel of few pixels tends to stand for a thing that calibration may never show, so its peak says little.
 MIN_PIXELS = 512
@@ -33,7 +33,7 @@ class ChannelSet:
 def channel_sets(graph: Graph) -> list[ChannelSet]:
     """The sets to balance. They depend on no option, so that they can be found again from `graph` alone."""
     arrays, readers = graph.arrays(), graph.readers()
-    grids = {name for t in graph.types.values() for name in (t.scale, t.zero_point) if isinstance(name, str)}
+    grids = grid_params(graph.types.values())
 
     def owns_constant(node: Node) -> bool:
         name = node.reads[1]

@@ -52,7 +52,7 @@ def layer_noise(quantized: Graph, original: Graph, batches: Iterable[Arrays], de
             row += found
         if (compared := compared + sum(real.size for real in reals.values())) >= ENOUGH:
             break
-    nodes = {node.name: node for node in plan.graph.nodes}
+    nodes = plan.graph.producers
     layers = []
     for step, (signal, *noises) in zip(steps, powers, strict=True):
         ops = [

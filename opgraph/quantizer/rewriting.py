@@ -13,7 +13,7 @@ from opgraph.quantizer.moments import Moments, nearest
 from opgraph.quantizer.placement import Placement
 from opgraph.quantizer.ranges import MIN_SCALE, Grid
 from opgraph.quantizer.recipe import Recipe
-from opgraph.types import DTYPES, FLOATS, LIMITS, TensorType
+from opgraph.types import DTYPES, FLOATS, LIMITS, TensorType, grid_params
 
 
 def rewrite(
@@ -36,9 +36,9 @@ class _Draft:
         self.readers = graph.readers()
         self.arrays = graph.arrays()
         self.taken = set(graph.types)
-        self.nodes = {node.name: node for node in graph.nodes}
+        self.nodes = dict(graph.producers)
         self.params = {param.name: param for param in graph.params}
-        self.grid_params = {t.scale for t in graph.types.values() if isinstance(t.scale, str)}
+        self.grid_params = grid_params(graph.types.values())
         self.shared: dict[tuple[str, int | None], str] = {}
         self.new_biases: dict[str, str] = {}  # by the product's name
 

@@ -31,12 +31,11 @@ class Reference:
     ) -> None:
         self.graph, self.stored, self.dims, self.allow_tf32 = graph, stored, dims, allow_tf32
         self.unfused = unfused
-        self.nodes = {node.name: node for node in graph.nodes}
 
     def of_step(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
         reals: dict[str, np.ndarray] = {}
         bounds: dict[str, np.ndarray] = {}
-        for node in (self.nodes[name] for name in step.nodes):
+        for node in (self.graph.producers[name] for name in step.nodes):
             for name in node.reads:
                 if name not in reals:
                     reals[name] = to_real(self.stored[name], self.graph.types[name], self.stored)
@@ -66,7 +65,7 @@ class Reference:
 
         ONNX Runtime 1.32 computes f16 nodes in f32, and passes that on to the next.
         """
-        made = self.unfused and name in self.nodes
+        made = self.unfused and name in self.graph.producers
         return _HALF_ULP.get(self.graph.types[name].dtype, (0, 0))[0] if made else 0
 
     def _head_bound(self, node: Node, reals: Arrays) -> np.ndarray:
