@@ -59,3 +59,8 @@ def backend(request):
     chosen = BACKENDS[request.param]
     _require(chosen.device)
     return chosen
+
+
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

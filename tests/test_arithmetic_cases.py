@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from snippets import parsed
 
 import opgraph
 
@@ -13,7 +14,7 @@ HALVED = [-2, -2, 0, 0, 2, 2]
 
 def run(backend, body, weights=None, **inputs):
     """The output `y`."""
-    plan = opgraph.compile(opgraph.parse(f"opgraph 1\ngraph g {{\n{body}\n}}"), weights or {})
+    plan = opgraph.compile(parsed(body, ""), weights or {})
     return backend.engine(plan)(inputs)["y"]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import oracle
 import problems
 import pytest
+import snippets
 from generated import ROOT
 from jsonschema import Draft202012Validator
 
@@ -28,7 +29,7 @@ END = 2**63 - 1
 
 
 def parsed(body, dims=""):
-    return opgraph.parse(f"opgraph 1\ngraph g({dims}) {{\n{body}\n}}")
+    return snippets.parsed(body, dims)
 
 
 def compiled(body, dims=""):

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
+import snippets
 
-import opgraph
 import runtime
 from opgraph.sizes import concrete
-from opgraph.weights import random_weights
 from runtime.gpu.batching import batch_name, bucket
 
 IMAGE = "input x: f32[N, 2, 4, 4]\nparam w: f32[3, 2, 3, 3]\n"
@@ -47,8 +46,7 @@ MIXED = {
 
 
 def compiled(body, dims="N=4"):
-    graph = opgraph.parse(f"opgraph 1\ngraph g({dims}) {{\n{body}\n}}")
-    return opgraph.compile(graph, random_weights(graph))
+    return snippets.compiled(body, dims)
 
 
 @pytest.mark.parametrize("kind", APART)

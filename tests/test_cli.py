@@ -1,6 +1,5 @@
 """The commands, as a user calls them."""
 
-import json
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from commands import call, report
 from PIL import Image
 
 import opgraph
@@ -54,17 +54,6 @@ def folder(tmp_path, monkeypatch):
     for index, channel in enumerate(STRONGEST):
         colour = tuple(255 if c == channel else 51 for c in range(3))
         Image.new("RGB", (8 + 3 * index, 8), colour).save(f"photos/{index}.png")
-
-
-def call(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    assert "a fault in opgraph itself" not in result.stderr
-    return result
-
-
-def report(line, status=0):
-    return json.loads(call(f"{line} --json", status).stdout)
 
 
 def process(line, **options):

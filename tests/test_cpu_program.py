@@ -8,6 +8,7 @@ import judge
 import numpy as np
 import problems
 import pytest
+from snippets import parsed
 
 import opgraph
 from runtime.cpu import Program, formula, matrix, products, reductions
@@ -15,7 +16,7 @@ from runtime.cpu.pieces import boxes
 
 
 def program(body, weights=None):
-    return Program(opgraph.compile(opgraph.parse(f"opgraph 1\ngraph g(N=1) {{\n{body}\n}}"), weights or {}))
+    return Program(opgraph.compile(parsed(body, "N=1"), weights or {}))
 
 
 @pytest.fixture

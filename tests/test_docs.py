@@ -5,13 +5,12 @@ An example is a whole graph, which is saved under its name; a `python` block; or
 """
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import call
 from PIL import Image
 
 import opgraph
@@ -57,8 +56,7 @@ def examples(page):
 
 def command(line):
     line, _, target = line.partition(" > ")
-    result = CliRunner().invoke(main, shlex.split(line, comments=True)[1:], catch_exceptions=False)
-    assert result.exit_code == 0, f"{line}\n{result.output}"
+    result = call(line.removeprefix("opgraph"))
     if target:
         Path(target.split()[0]).write_bytes(result.stdout_bytes)
 

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import snippets
 
 import opgraph
 import runtime
@@ -15,7 +16,7 @@ from runtime.gpu.layout import lay_out
 
 
 def parsed(body, dims="N=1, H=8"):
-    return opgraph.parse(f"opgraph 1\ngraph g({dims}) {{\n{body}\n}}")
+    return snippets.parsed(body, dims)
 
 
 def test_the_largest_tensor_compiles_and_a_larger_default_is_refused():

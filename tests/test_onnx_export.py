@@ -7,6 +7,7 @@ import numpy as np
 import problems
 import pytest
 from onnx_models import assert_agree, by_onnxruntime, onnx, random_inputs, steps_of
+from snippets import bound
 
 import opgraph
 import runtime
@@ -37,11 +38,6 @@ def exported(graph, inputs):
     onnx.checker.check_model(model, full_check=True)
     assert_agree(ours, by_onnxruntime(model, inputs))
     return model, ours
-
-
-def graph_of(body, dims=""):
-    graph = opgraph.parse(f"opgraph 1\ngraph g{dims} {{\n{body}\n}}")
-    return bind(graph, random_weights(graph))
 
 
 def test_every_op_has_a_spelling():
@@ -88,7 +84,7 @@ def test_a_quantized_graph_comes_back_as_it_was():
   param y.weight: i8[16, 1, 1, 1](scale=0.01)
   output y: i8[B, 16, 4, 4](scale=0.1, layout=nhwc) = conv(pooled, y.weight, groups=16) |> add(pooled)
     |> requantize(scale=0.1)"""
-    graph = graph_of(body, "(B=3)")
+    graph = bound(body, "B=3")
     model = to_model(graph)
     model, ours = exported(graph, inputs := random_inputs(model))
     assert {"stem", "pooled", "y/value"} <= {name for node in model.graph.node for name in node.output}
@@ -110,7 +106,7 @@ def test_a_quantized_graph_comes_back_as_it_was():
     ],
 )
 def test_at_other_sizes_than_the_defaults(body):
-    graph = graph_of(f"input x: f32[2*N, 3, H, W]\n{body}", "(N=1, H=8, W=8)")
+    graph = bound(f"input x: f32[2*N, 3, H, W]\n{body}", "N=1, H=8, W=8")
     exported(graph, {"x": np.random.default_rng(0).integers(-9, 9, (4, 3, 5, 6)).astype(np.float32)})
 
 
@@ -123,9 +119,9 @@ def test_at_other_sizes_than_the_defaults(body):
 )
 def test_a_dilated_pool_with_more_padding_than_taps(type, op, how):
     type = type.replace("H", "9") if "same" in how else type
-    graph = graph_of(
+    graph = bound(
         f"input x: {type}\noutput y = x |> {op}window=2, dilation=[3, 4], {how})",
-        "" if "same" in how else "(H=9)",
+        "" if "same" in how else "H=9",
     )
     for size in (7, 8, 9):
         exported(graph, random_inputs(to_model(graph), size))
@@ -147,4 +143,4 @@ def test_a_dilated_pool_with_more_padding_than_taps(type, op, how):
 )
 def test_what_onnx_cannot_say_is_refused(body, message):
     with pytest.raises(opgraph.Error, match=message):
-        to_model(graph_of(body, "(H=9)"))
+        to_model(bound(body, "H=9"))

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import call
 from onnx_models import assert_agree, by_onnxruntime, model_of, onnx, refusal
 from PIL import Image
 
 import opgraph
 import runtime
-from opgraph.cli import main
 from opgraph.onnx import from_model, tidy
 from opgraph.onnx.rules import FOLDS, RULES
 from opgraph.syntax import to_text
@@ -42,12 +41,6 @@ def folder(tmp_path, monkeypatch):
     onnx.save(colours(), "colours.onnx")
     for index, photo in enumerate(PHOTOS):
         Image.fromarray(photo).save(f"photos/{index}.png")
-
-
-def call(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def best(file):

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from snippets import bound
 
 import opgraph
 import runtime
@@ -25,11 +26,6 @@ from opgraph.reference import real_result
 from opgraph.sizes import concrete
 from opgraph.types import INTEGERS, LIMITS, saturate, to_real, to_stored
 from opgraph.weights import bind, random_weights
-
-
-def bound(body, dims="N=2"):
-    graph = opgraph.parse(f"opgraph 1\ngraph g({dims}) {{\n{body}\n}}")
-    return bind(graph, random_weights(graph))
 
 
 def ops(graph):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from snippets import compiled
 
 import opgraph
 import runtime
@@ -12,8 +13,7 @@ BOTH = {"a": A, "b": 10 * A}
 
 
 def engine(body, device):
-    graph = opgraph.parse(f"opgraph 1\ngraph g(N=2) {{\n{body}\n}}")
-    return runtime.Engine(opgraph.compile(graph), device, tune=False)
+    return runtime.Engine(compiled(body), device, tune=False)
 
 
 @pytest.mark.parametrize(

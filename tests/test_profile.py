@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import call
+from snippets import compiled, text
 
-import opgraph
 import runtime
-from opgraph.cli import main
-from opgraph.weights import random_weights
 from opgraph.work import Work, work_of
 from runtime import host, timing
 from runtime.options import Placement
@@ -34,15 +32,6 @@ BYTES = {
 }
 
 
-def text(body):
-    return f"opgraph 1\ngraph g(N=2) {{\n{body}\n}}"
-
-
-def compiled(body):
-    graph = opgraph.parse(text(body))
-    return opgraph.compile(graph, random_weights(graph))
-
-
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -50,9 +39,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def profile(options, status=0):
-    result = CliRunner().invoke(main, f"profile {options} --no-tune".split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return call(f"profile {options} --no-tune", status)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +142,7 @@ def test_the_trace_lays_the_steps_end_to_end(known_times):
 
 
 def test_the_trace_never_replaces_the_graph():
-    Path("g.json").write_text(before := CliRunner().invoke(main, ["fmt", "g.og", "--to", "json"]).stdout)
+    Path("g.json").write_text(before := call("fmt g.og --to json").stdout)
     assert "give --trace another name" in profile("g.json --trace g.json", 1).stderr
     assert "must end in .json" in profile("g.og --trace g.og", 2).stderr
     assert "there is no folder" in profile("g.og --trace nowhere/t.json", 1).stderr

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from snippets import parsed
 
 import opgraph
 import runtime
@@ -23,7 +24,7 @@ from opgraph.weights import bind, random_weights
 
 
 def bound(body, **given):
-    graph = opgraph.parse(f"opgraph 1\ngraph g(N=4) {{\n{body.replace(';', chr(10))}\n}}")
+    graph = parsed(body, "N=4")
     return bind(graph, random_weights(graph, 1, {name: np.float32(a) for name, a in given.items()}))
 
 

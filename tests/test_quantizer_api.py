@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+import snippets
+from commands import call
 from PIL import Image
 
 import opgraph
 import runtime
 from opgraph import syntax
-from opgraph.cli import main
 from opgraph.weights import random_weights, write_arrays
 
 MLP = """opgraph 1
@@ -41,15 +41,8 @@ def folder(tmp_path, monkeypatch):
     np.savez("x.npz", x=X)
 
 
-def call(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    assert "a fault in opgraph itself" not in result.stderr
-    return result
-
-
 def parsed(body):
-    return opgraph.parse(f"opgraph 1\ngraph g(N=2, H=4) {{\n{body.replace(';', chr(10))}\n}}")
+    return snippets.parsed(body, "N=2, H=4")
 
 
 def contents(result):

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import problems
 import pytest
+import snippets
 
 import opgraph
 import runtime
 from opgraph.feed import open_feed
 from opgraph.probes import exposed
 from opgraph.verify import compare_outputs, judge_steps
-from opgraph.weights import random_weights
 
 INT8 = """input x: i8[N, 8, 6, 6](scale=0.02, zero_point=-20)
     param w: i8[8, 8, 3, 3](scale=0.002); param b: f32[8]
@@ -43,8 +43,7 @@ GRAPHS = {
 
 
 def compiled(body):
-    graph = opgraph.parse(f"opgraph 1\ngraph g(N=16) {{\n{body.replace(';', chr(10))}\n}}")
-    return opgraph.compile(graph, random_weights(graph))
+    return snippets.compiled(body, "N=16")
 
 
 def judged(plan, device="cpu", inputs=None, alter=lambda results: None):

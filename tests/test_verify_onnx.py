@@ -1,23 +1,31 @@
 """Against ONNX Runtime: right models pass, and a fault that is planted on the way in or out is found."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import float_problems
 import numpy as np
 import problems
 import pytest
+from commands import call, report
+from snippets import text
 from test_verify import GRAPHS, compiled
-from test_verify_runs import call, folder, report, with_wrong_constant  # noqa: F401
+from test_verify_runs import with_wrong_constant
 
 import opgraph
 import opgraph.onnx
 import runtime
+from opgraph import passes
+from opgraph.check import check
 from opgraph.probes import exposed
 from opgraph.verify import compare_runs
 from opgraph.verify.onnx_runtime import exported_results
+from opgraph.weights import bind
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
+
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 RANDOM = np.random.default_rng(0)
 CONSTANTS = {
@@ -111,9 +119,11 @@ def test_our_own_graphs_pass_through_the_exporter(name):
 @pytest.mark.parametrize("draw", [problems.quantized, float_problems.inexact])
 def test_random_right_plans_raise_no_false_alarm(draw, seed):
     problem = draw(seed)
-    plan = opgraph.compile(opgraph.parse(problem.text), problem.weights)
+    plan = opgraph.compile(graph := bind(opgraph.parse(problem.text), problem.weights))
     ours = runtime.Engine(exposed(plan), "cpu")(problem.inputs)
-    reports = list(compare_runs(plan, problem.inputs, ours, exported_results(plan, problem.inputs), True))
+    reports = list(
+        compare_runs(plan, problem.inputs, ours, exported_results(plan, graph, problem.inputs), graph)
+    )
     assert reports and all(report.ok for report in reports), problem.text
 
 
@@ -121,6 +131,20 @@ def test_a_wrong_constant_of_ours_is_found_through_the_exporter():
     with_wrong_constant(compiled(GRAPHS["int8"]), 1).save("g.ogp")
     found = report("verify g.ogp --against onnxruntime --device cpu", 1)
     assert (found["first_wrong"], found["steps"][1]["cause"]) == ("y", "ours")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_a_fault_in_a_pass_is_found_through_the_exporter(dtype, monkeypatch):
+    def doubling_eps(graph):
+        nodes = (replace(n, attributes={"eps": 0.2}) if n.op == "batch_norm" else n for n in graph.nodes)
+        return check(replace(graph, nodes=tuple(nodes)))
+
+    params = "".join(f"param {name}: {dtype}[8];" for name in "gbmv")
+    body = f"input x: {dtype}[N, 8, 9]; param w: {dtype}[8, 8, 3]; {params}"
+    Path("g.og").write_text(text(f"{body} output y = conv(x, w) |> batch_norm(g, b, m, v, eps=0.1)", "N=8"))
+    call(line := "verify g.og --against onnxruntime --device cpu")
+    monkeypatch.setattr(passes, "PASSES", (doubling_eps, *passes.PASSES))
+    assert report(line, 1)["first_wrong"] == "y"
 
 
 def test_what_onnx_runtime_refuses_is_an_error_that_says_so():

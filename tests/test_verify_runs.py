@@ -1,38 +1,22 @@
 """Against another run, the verifier names where the two part, and tells rounding from planted faults."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import call, report
 from test_quantizer import UNEVEN, samples, uneven_channels
 from test_verify import FLOAT, INT8, compiled
 
 import opgraph
 import runtime
-from opgraph.cli import main
 from opgraph.feed import open_feed
 from opgraph.probes import exposed
 from opgraph.verify import compare_runs
 from opgraph.weights import read_arrays, write_arrays
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def call(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    assert "a fault in opgraph itself" not in result.stderr
-    return result
-
-
-def report(line, status=0):
-    return json.loads(call(f"{line} --json", status).stdout)
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
 def run(plan, inputs):
@@ -45,7 +29,9 @@ def with_wrong_constant(plan, step):
 
 
 def causes(plan, inputs, ours, theirs, foreign=True):
-    return {r.result: r.cause for r in compare_runs(plan, inputs, ours, theirs, foreign)}
+    return {
+        r.result: r.cause for r in compare_runs(plan, inputs, ours, theirs, plan.graph if foreign else None)
+    }
 
 
 @pytest.mark.parametrize("body", [INT8, FLOAT], ids=["int8", "f32"])
@@ -74,7 +60,7 @@ TIED = "input x: f32[2]; q = quantize(x, scale=1); t = reshape(q, shape=[2, 1]);
 def test_a_tie_may_go_the_other_way_in_another_runtime_alone(stored, foreign, cause, steps):
     plan, inputs = compiled(TIED), {"x": np.float32([2.5, 1.4])}
     theirs = {"q": np.int8(stored), "y": np.float32(stored)[:, None] * 10}  # and no t
-    first, last = compare_runs(plan, inputs, run(plan, inputs), theirs, foreign)
+    first, last = compare_runs(plan, inputs, run(plan, inputs), theirs, plan.graph if foreign else None)
     assert (first.result, first.cause, first.grid_steps, first.ok) == ("q", cause, steps, cause == "ties")
     assert (last.result, last.cause, last.largest_difference) == ("y", "inherited", 10 * steps)
 

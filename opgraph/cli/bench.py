@@ -51,7 +51,7 @@ def bench(
 
     from opgraph.feed import open_feed
 
-    plan, _ = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code)
+    plan = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code).plan
     feed = open_feed(plan, given, seed)
     inputs = feed.first()
     plan = feed.plan_for(inputs)

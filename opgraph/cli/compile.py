@@ -59,7 +59,8 @@ def compile(
         if not (is_plan(source) or is_onnx(source) or has_weights(read_graph(source, dims), weights)):
             hint = "give them with --weights, or leave out -o to see the steps"
             raise Error("has no weights, and a plan file holds them", Place(str(source)), hint)
-    plan, stand_ins = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code)
+    loaded = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code)
+    plan, stand_ins = loaded.plan, loaded.stand_ins
     listing = _listing(plan, emit) if emit else None
     # A listing is for reading, and is not worth the wait for kernels that nobody keeps.
     wanted = output or options["tune"] or options["device"] == "cuda" or not (emit or stand_ins)

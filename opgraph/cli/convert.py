@@ -53,9 +53,7 @@ def import_(
 @json_option
 def export(source: Path, output: Path, weights: Path | None, dims: dict[str, int], as_json: bool) -> None:
     """Writes a graph and its weights as an ONNX model. Scales become QuantizeLinear and DequantizeLinear."""
-    graph = (
-        load_plan(source, weights, dims)[0].graph if is_plan(source) else read_graph(source, dims, weights)
-    )
+    graph = load_plan(source, weights, dims).written if is_plan(source) else read_graph(source, dims, weights)
     check_target(output, (".onnx",), [source, weights_file(graph, weights)])
     onnx.write(graph, output, weights)
     if as_json:

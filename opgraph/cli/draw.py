@@ -26,7 +26,7 @@ def draw(
 
     if output:
         check_target(output, (".svg",), [source, weights, profile])
-    plan, _ = load_plan(source, weights, dims, "without a file")
+    plan = load_plan(source, weights, dims, "without a file").plan
     svg = to_svg(plan, read_profile(profile, plan) if profile else None).encode()
     if not output:
         click.echo(svg, nl=False)

@@ -32,7 +32,7 @@ def explain(
     """Says what each step fuses, why it ends there, and which kernel runs it."""
     from opgraph.plantext import step_summary
 
-    plan, _ = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code)
+    plan = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code).plan
     engine = build_engine(plan, options)
     kernels: dict[str, list[dict[str, Any]]] = {step.result: [] for step in plan.steps}
     for placement in engine.explain():

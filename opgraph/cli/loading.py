@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +20,17 @@ from opgraph.files import is_onnx, is_plan
 if TYPE_CHECKING:
     from opgraph import Graph, Plan
     from runtime import Engine
+
+StandIns = Literal["never", "without a file", "always"]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A plan, the bound graph as it was written, and the params for which random values stand in."""
+
+    plan: Plan
+    written: Graph
+    stand_ins: list[str]
 
 
 def locate(source: Path) -> Path:
@@ -56,26 +68,28 @@ def load_plan(
     source: Path,
     weights: Path | None,
     dims: Mapping[str, int],
-    stand_ins: Literal["never", "without a file", "always"] = "never",
+    stand_ins: StandIns = "never",
     seed: int = 0,
     gpu_code: bool = True,
-) -> tuple[Plan, list[str]]:
-    """The plan, and the params for which random values stand in. `stand_ins` says when they may."""
-    if is_plan(source) or is_onnx(source):
+) -> Loaded:
+    """`stand_ins` says when random values may take the place of weights."""
+    if is_plan(source):
         plan = opgraph.compile(source, weights, dims)
         if not gpu_code:
             plan.cache.clear()
-        return plan, []
-    from opgraph.weights import gather, missing, random_weights
+        return Loaded(plan, plan.graph, [])
+    from opgraph.weights import bind, gather, missing, random_weights
 
-    graph = read_graph(source, dims)
+    graph, lacking = read_graph(source, dims, weights), []
     if stand_ins == "never" or (stand_ins == "without a file" and has_weights(graph, weights)):
-        return opgraph.compile(graph, weights), []
-    arrays = gather(graph, weights)
-    if lacking := missing(graph, arrays):
-        which = ", ".join(lacking) if len(lacking) <= 3 else counted(len(lacking), "param")
-        note(f"no weights for {which}: random values stand in")
-    return opgraph.compile(graph, random_weights(graph, seed, arrays)), lacking
+        graph = bind(graph, weights)
+    else:
+        arrays = gather(graph, weights)
+        if lacking := missing(graph, arrays):
+            which = ", ".join(lacking) if len(lacking) <= 3 else counted(len(lacking), "param")
+            note(f"no weights for {which}: random values stand in")
+        graph = bind(graph, random_weights(graph, seed, arrays))
+    return Loaded(opgraph.compile(graph), graph, lacking)
 
 
 def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:

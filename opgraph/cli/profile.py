@@ -58,7 +58,7 @@ def profile(
 
     if trace:
         check_target(trace, (".json",), [locate(source), weights], "--trace")
-    plan, _ = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code)
+    plan = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code).plan
     feed = open_feed(plan, given, seed)
     inputs = feed.first()
     report = _measure(build_engine(feed.plan_for(inputs), options), inputs, repeats, options["allow_tf32"])

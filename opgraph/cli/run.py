@@ -60,7 +60,7 @@ def run(
     from opgraph.arrayfiles import write_arrays
     from opgraph.feed import open_feed
 
-    plan, _ = load_plan(source, weights, dims, "always" if random else "never", seed, gpu_code=gpu_code)
+    plan = load_plan(source, weights, dims, "always" if random else "never", seed, gpu_code=gpu_code).plan
     if output:
         read = [weights_file(plan.graph, weights), *(Path(g.partition("=")[2] or g) for g in given)]
         check_target(output, (".npz", ".safetensors"), read)

@@ -72,7 +72,7 @@ def fmt(source: Path, to: Literal["og", "json"] | None, write: bool) -> None:
 
 def _checked(source: Path, weights: Path | None, dims: dict[str, int]) -> Graph:
     if is_plan(source):
-        return load_plan(source, weights, dims)[0].graph
+        return load_plan(source, weights, dims).written
     from opgraph.weights import bind, gather
 
     graph = read_graph(source, dims, weights)

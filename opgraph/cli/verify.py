@@ -24,7 +24,7 @@ from opgraph.errors import Error, did_you_mean, printable
 from opgraph.files import is_onnx
 
 if TYPE_CHECKING:
-    from opgraph import Plan
+    from opgraph import Graph, Plan
     from opgraph.types import Arrays
     from opgraph.verify.float_graph import FloatReport
     from opgraph.verify.runs import OutputReport, TensorReport
@@ -133,9 +133,10 @@ def verify(
             "--against a float graph needs --input: the grids fit real data, not random values"
         )
 
-    stand_ins = against in RUNS and not is_onnx(source)
-    plan, _ = load_plan(source, weights, dims, "without a file" if stand_ins else "never", seed, gpu_code)
-    feed = open_feed(plan, given, seed)
+    loaded = load_plan(
+        source, weights, dims, "without a file" if against in RUNS else "never", seed, gpu_code
+    )
+    feed = open_feed(loaded.plan, given, seed)
     if feed.labels and feed.count > feed.batch_size:
         note(f"checking one batch: the first {feed.batch_size} of {feed.count} photos")
     inputs = feed.first()
@@ -145,7 +146,7 @@ def verify(
     elif against == "cpu":
         found = _against_cpu(ours)
     elif against == "onnxruntime":
-        found = _against_onnx_runtime(ours, source if is_onnx(source) else None, weights)
+        found = _against_onnx_runtime(ours, source, loaded.written, weights)
     else:
         found = _against_float(ours, Path(against), float_weights, MIN_SNR if min_snr is None else min_snr)
 
@@ -201,21 +202,21 @@ def _against_cpu(ours: _Ours) -> _Findings:
     ours.options = ours.options | {"device": "cuda"}
     on_gpu = ours.each_step()
     on_cpu = build_engine(exposed(ours.plan), _CPU)(ours.inputs)
-    return replace(_against_run(ours, on_gpu, on_cpu, "the CPU", False), outputs=ours.outputs_against_cpu())
+    return replace(_against_run(ours, on_gpu, on_cpu, "the CPU", None), outputs=ours.outputs_against_cpu())
 
 
-def _against_onnx_runtime(ours: _Ours, model: Path | None, weights: Path | None) -> _Findings:
+def _against_onnx_runtime(ours: _Ours, source: Path, written: Graph, weights: Path | None) -> _Findings:
     from opgraph.verify.onnx_runtime import exported_results, model_results
 
     results = ours.each_step()
-    if model:
-        theirs = model_results(ours.plan, model, weights, ours.inputs, results)
+    if is_onnx(source):
+        theirs = model_results(ours.plan, source, weights, ours.inputs, results)
     else:
-        theirs = exported_results(ours.plan, ours.inputs)
-    return _against_run(ours, results, theirs, "ONNX Runtime", True)
+        theirs = exported_results(ours.plan, written, ours.inputs)
+    return _against_run(ours, results, theirs, "ONNX Runtime", written)
 
 
-def _against_run(ours: _Ours, results: Arrays, theirs: Arrays, them: str, foreign: bool) -> _Findings:
+def _against_run(ours: _Ours, results: Arrays, theirs: Arrays, them: str, foreign: Graph | None) -> _Findings:
     from opgraph.verify import compare_runs
 
     def verdict(step: TensorReport) -> str:

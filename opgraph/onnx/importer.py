@@ -13,11 +13,11 @@ from opgraph.check import check
 from opgraph.dims import merged_dims
 from opgraph.errors import Diagnostic, Error, Place
 from opgraph.ir import Graph, Output, fresh_name
+from opgraph.naming import renamed
 from opgraph.onnx import ports, signatures
 from opgraph.onnx.builder import Builder
 from opgraph.onnx.idioms import plainly
 from opgraph.onnx.model import Model, Operation
-from opgraph.onnx.naming import renamed
 from opgraph.onnx.rounding import round_early
 from opgraph.onnx.rules import FOLDS, RULES
 from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor

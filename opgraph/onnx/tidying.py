@@ -11,14 +11,13 @@ import numpy as np
 from opgraph.check import check
 from opgraph.ir import Graph, Node, Param
 from opgraph.lowering.fusion import Group, fuse
-from opgraph.onnx.naming import renamed
+from opgraph.naming import name_by_step, renamed
 from opgraph.onnx.rules.layers import brief_pad
 from opgraph.ops import OPS
 from opgraph.passes.drop_roundings import drop_roundings
 from opgraph.passes.fold_pad import fold_pad
 from opgraph.passes.hoist_relu import hoist_relu
 from opgraph.passes.prune import prune
-from opgraph.quantizer.naming import name_by_step
 from opgraph.syntax.spelling import is_bare
 
 IN_TEXT = 8  # a param of at most so many elements is written in the graph itself

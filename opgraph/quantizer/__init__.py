@@ -9,13 +9,13 @@ import numpy as np
 
 from opgraph.errors import Error
 from opgraph.ir import Graph
+from opgraph.naming import name_by_step
 from opgraph.passes.fix_sizes import fix_sizes
 from opgraph.passes.fold_batch_norm import fold_batch_norm
 from opgraph.passes.fold_constants import fold_constants
 from opgraph.passes.prune import prune
 from opgraph.quantizer.calibration import channel_peaks, measure
 from opgraph.quantizer.equalization import channel_sets, equalize
-from opgraph.quantizer.naming import name_by_step
 from opgraph.quantizer.noise import Layer, layer_noise
 from opgraph.quantizer.placement import place
 from opgraph.quantizer.recipe import DEFAULT, Recipe

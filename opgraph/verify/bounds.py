@@ -24,13 +24,15 @@ class Reference:
     """Follows a step's nodes in float64, carrying with each value a bound on its error in f32.
 
     `unfused` is for a run that dequantizes integers before it sums them, and rounds each node to its dtype.
+    It is the graph that this run was given, in which batch norms are not yet folded.
     """
 
     def __init__(
-        self, graph: Graph, stored: Arrays, dims: Mapping[str, int], allow_tf32: bool, unfused: bool
+        self, graph: Graph, stored: Arrays, dims: Mapping[str, int], allow_tf32: bool, unfused: Graph | None
     ) -> None:
         self.graph, self.stored, self.dims, self.allow_tf32 = graph, stored, dims, allow_tf32
-        self.unfused = unfused
+        self.unfused = unfused is not None
+        self.refolded = _refolded(graph, unfused) if unfused else set()
 
     def of_step(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
         reals: dict[str, np.ndarray] = {}
@@ -61,11 +63,11 @@ class Reference:
         return np.abs(scale * zero_point)
 
     def _unrounded(self, name: str) -> float:
-        """By what share an unfused run's operand may differ from the value that it gave out.
+        """By what share an unfused run's operand may differ from the value that is stored here.
 
         ONNX Runtime 1.32 computes f16 nodes in f32, and passes that on to the next.
         """
-        made = self.unfused and name in self.graph.producers
+        made = (self.unfused and name in self.graph.producers) or name in self.refolded
         return _HALF_ULP.get(self.graph.types[name].dtype, (0, 0))[0] if made else 0
 
     def _head_bound(self, node: Node, reals: Arrays) -> np.ndarray:
@@ -107,3 +109,10 @@ class Reference:
             up, down = (self._meaning(node, {**reals, name: reals[name] + d}) - real for d in (doubt, -doubt))
             bound = bound + np.maximum(np.abs(up), np.abs(down))
         return bound
+
+
+def _refolded(graph: Graph, written: Graph) -> set[str]:
+    """The filters and biases that were rounded again when a batch norm of `written` was folded into them."""
+    norms = {node.name for node in written.nodes if node.op == "batch_norm"}
+    biases = [node for node in graph.nodes if node.op == "bias" and node.name in norms]
+    return {node.reads[1] for bias in biases for node in (bias, graph.producers[bias.reads[0]])}

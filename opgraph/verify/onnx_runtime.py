@@ -17,26 +17,35 @@ import numpy as np
 from opgraph import onnx as conversion
 from opgraph.check import check
 from opgraph.errors import Error, Place
-from opgraph.ir import Output
+from opgraph.ir import Graph, Output
 from opgraph.plan import Plan
 from opgraph.types import DTYPES, Arrays, TensorType, to_stored
 from opgraph.weights import Weights
 
-_TRANSPOSED = (
-    ".transposed"  # how the importer names a value that holds a tensor with its axes in another order
-)
+# How the importer names a value that holds a tensor with its axes in another order.
+_TRANSPOSED = ".transposed"
 _NOT_IN_NUMPY = {"tensor(float8e4m3fn)": "f8", "tensor(bfloat16)": "bf16"}
 
 
-def exported_results(plan: Plan, inputs: Arrays) -> Arrays:
-    """From the plan's graph, exported."""
-    names = [step.result for step in plan.steps if step.nodes]
+def exported_results(plan: Plan, written: Graph, inputs: Arrays) -> Arrays:
+    """From the export of `written`, the bound graph that gave `plan`, so that no pass is taken on trust."""
+    types = plan.graph.types
+    names = [
+        step.result
+        for step in plan.steps
+        if step.result in written.producers and _is_alike(written.types[step.result], types[step.result])
+    ]
     if not names:
         return {}
     outputs = tuple(Output(f"step {index}", name) for index, name in enumerate(names))
-    model = conversion.to_model(check(replace(plan.graph, outputs=outputs)))
-    tensors = _run(model, inputs, [output.name for output in outputs], None)
-    return {output.value: tensors[output.name] for output in outputs}
+    model = conversion.to_model(check(replace(written, outputs=outputs)))
+    tensors, arrays = _run(model, inputs, [output.name for output in outputs], None), plan.graph.arrays()
+    return {out.value: _as_stored(tensors[out.name], types[out.value], arrays) for out in outputs}
+
+
+def _is_alike(written: TensorType, compiled: TensorType) -> bool:
+    """Where a pass has moved a rounding, a name stands for another value, of another dtype."""
+    return written.dtype == compiled.dtype or (written.dtype, compiled.dtype) == ("u8", "i8")
 
 
 def model_results(plan: Plan, path: Path, weights: Weights, inputs: Arrays, ours: Arrays) -> Arrays:

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from opgraph.ir import Graph
 from opgraph.plan import Plan
 from opgraph.probes import Runner, isolated
 from opgraph.types import Arrays
@@ -56,11 +57,12 @@ class OutputReport:
 
 
 def compare_runs(
-    plan: Plan, inputs: Arrays, ours: Arrays, theirs: Arrays, foreign: bool, allow_tf32: bool = False
+    plan: Plan, inputs: Arrays, ours: Arrays, theirs: Arrays, foreign: Graph | None, allow_tf32: bool = False
 ) -> Iterator[TensorReport]:
     """A report for each step whose result is in `theirs`. `ours` has them all.
 
-    `foreign` says that `theirs` comes from another runtime, which need not fuse or break ties as we do.
+    If `theirs` comes from another runtime, which need not fuse or break ties as we do, `foreign` is the graph
+    as it was written.
     """
     filled = theirs
     if any(step.result not in theirs for step in plan.steps):  # our steps, on their values, stand in

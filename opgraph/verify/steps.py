@@ -44,11 +44,11 @@ class StepReport:
 
 
 def judge_steps(
-    plan: Plan, inputs: Arrays, results: Arrays, allow_tf32: bool = False, unfused: bool = False
+    plan: Plan, inputs: Arrays, results: Arrays, allow_tf32: bool = False, unfused: Graph | None = None
 ) -> Iterator[StepReport]:
     """A report for each step, given the `results` of `exposed(plan)` on `inputs`.
 
-    `unfused` allows for the arithmetic of a runtime that runs each node by itself, in floats.
+    `unfused` allows for the arithmetic of a runtime that runs each node of that graph by itself, in floats.
     """
     dims = plan.read_dims({name: array.shape for name, array in inputs.items()})
     logical = {
