@@ -336,3 +336,21 @@ def test_the_written_graph_is_one_that_a_person_would_write():
     assert '"Relu__5:0_quantized" = conv(xq, "onnx::Conv_7_quantized"' in to_text(
         tidy(graph, keep_names=True)
     )
+
+
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceSum"])
+@pytest.mark.parametrize("keep", [0, 1])
+@pytest.mark.parametrize("axes", [[2, 3], [-1], [1], [3, 1]], ids=str)
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [0, 2, 3, 1]], ids=str)
+def test_sums_and_maxima(op, keep, axes, order):
+    result = ", ".join(["N", *"???"[: 3 if keep else 3 - len(axes)]])
+    body = f"r = Tanh(x) t = Transpose<perm={order}>(r) y = {op}<keepdims={keep}>(t, axes)"
+    imported(model_of(f"(float[N, 3, 4, 5] x) => (float[{result}] y) {{ {body} }}", axes=axes), size=3)
+
+
+def test_an_expand_joins_the_step_that_reads_it(device):
+    """As in a squeeze-and-excitation block that calls `expand_as`."""
+    text = """(float[N, 3, 4, 5] x) => (float[N, 3, 4, 5] y) {
+        p = GlobalAveragePool(x) g = Sigmoid(p) s = Shape(x) e = Expand(g, s) y = Mul(x, e)
+    }"""
+    assert steps_of(imported(model_of(text), device, size=3)) == ["global_avg_pool sigmoid", "mul mul"]

@@ -30,6 +30,7 @@ LIMITS = re.compile(
             r"(Dropout|MaxPool) .*: (its output|is in training mode)",
             r"Gather .*: is supported only where the indices are evenly spaced",
             r"Pow .*: the exponent must be",
+            r"Reduce(Max|Sum) .*: (mean: x has no values|max_pool: window must be .* not 0)",
             r"Resize .*: (antialias=1|mode=cubic|keep_aspect_ratio_policy|.*=(tf_crop|half_pixel_symmetric))",
             r"Swish .*: alpha=",
         ]

@@ -1,11 +1,20 @@
 """One function for each ONNX op, which adds the nodes that mean the same. See `signatures` for their form."""
 
-from opgraph.onnx.rules import constants, integers, layers, moves, pointwise, quantized, resampling
+from opgraph.onnx.rules import (
+    constants,
+    integers,
+    layers,
+    moves,
+    pointwise,
+    quantized,
+    reductions,
+    resampling,
+)
 from opgraph.onnx.signatures import Rule
 
 RULES: dict[str, Rule] = {
     op: rule
-    for family in (layers, pointwise, moves, resampling, quantized, integers)
+    for family in (layers, reductions, pointwise, moves, resampling, quantized, integers)
     for op, rule in family.RULES.items()
 }
 FOLDS: dict[str, Rule] = constants.RULES  # these go first, when every operand is a constant

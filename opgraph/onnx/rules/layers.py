@@ -19,7 +19,7 @@ from opgraph.window import Pads, Slide
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-def _brief(values: Sequence[Any] | None, default: object = None) -> Any:
+def brief(values: Sequence[Any] | None, default: object = None) -> Any:
     """One entry for each axis, as a person writes it: one number if all are the same, and no default."""
     if not values or set(values) == {default}:
         return None
@@ -27,7 +27,7 @@ def _brief(values: Sequence[Any] | None, default: object = None) -> Any:
 
 
 def brief_pad(pads: Pads) -> Any:
-    return _brief([pair[0] for pair in pads], 0) if all(a == z for a, z in pads) else pads
+    return brief([pair[0] for pair in pads], 0) if all(a == z for a, z in pads) else pads
 
 
 def read_slide(
@@ -49,7 +49,7 @@ def read_slide(
 
 def written(slide: Slide) -> dict[str, Any]:
     pad = slide.pad if slide.pad == "same" else brief_pad(slide.pad)
-    return {"stride": _brief(slide.stride, 1), "pad": pad, "dilation": _brief(slide.dilation, 1)}
+    return {"stride": brief(slide.stride, 1), "pad": pad, "dilation": brief(slide.dilation, 1)}
 
 
 def window_of(b: Builder, w: Tensor, kernel_shape: Ints) -> Ints:
@@ -77,7 +77,7 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     slide = read_slide(b, x, window_of(b, w, kernel_shape), auto_pad, pads, strides, dilations)
-    y = b.compute("conv", b.operand(x), b.operand(w), **written(slide), groups=_brief([group], 1))
+    y = b.compute("conv", b.operand(x), b.operand(w), **written(slide), groups=brief([group], 1))
     return _biased(b, y, bias, floats(x, w))
 
 
@@ -108,7 +108,7 @@ def _conv_transpose(
             small, large = max(total, 0) // 2, (max(total, 0) + 1) // 2
             pairs.append((small, large) if auto_pad == "SAME_UPPER" else (large, small))
         slide = replace(slide, pad=tuple(pairs))
-    more = {"groups": _brief([group], 1), "output_pad": _brief(extras, 0)}
+    more = {"groups": brief([group], 1), "output_pad": brief(extras, 0)}
     y = b.compute("conv_transpose", b.operand(x), b.operand(w), **written(slide), **more)
     return _biased(b, y, bias, floats(x, w))
 
@@ -147,8 +147,8 @@ def gemm(
 
 
 def _pool(b: Builder, op: str, x: Tensor, window: Ints, slide: Slide, **more: Any) -> Value:
-    stride = None if slide.stride == window else _brief(slide.stride)
-    attributes = {"window": _brief(window)} | written(slide) | {"stride": stride} | more
+    stride = None if slide.stride == window else brief(slide.stride)
+    attributes = {"window": brief(window)} | written(slide) | {"stride": stride} | more
     return moves.kept(b, x, op, b.operand(x), **attributes)
 
 
@@ -194,24 +194,7 @@ def global_average_pool(b: Builder, x: Tensor) -> Value:
 
 
 def _global_max_pool(b: Builder, x: Tensor) -> Value:
-    return moves.kept(b, x, "max_pool", b.operand(x), window=_brief(fixed(b.shape(x)[2:])))
-
-
-def _reduce_mean(
-    b: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-) -> Tensor:
-    dtype, rank = floats(x), b.rank(x)
-    chosen = {axis_of(axis, rank) for axis in (b.integers(axes, "axes") if axes else ())}
-    if not chosen and (noop_with_empty_axes or not rank):
-        return x
-    order = b.aligned([x]) or tuple(range(rank))
-    inner = sorted(order[axis] for axis in chosen or range(rank))
-    if keepdims and 3 <= rank <= 5 and inner == list(range(2, rank)):
-        y = b.emit("global_avg_pool", b.operand(x, b.aligned([x])))
-    else:
-        y = b.emit("mean", b.operand(x, b.aligned([x])), axes=tuple(inner), keep=None if keepdims else False)
-    left = [axis for axis in order if keepdims or axis not in inner]
-    return b.transposed(Value(y, dtype), tuple(map(sorted(left).index, left)))
+    return moves.kept(b, x, "max_pool", b.operand(x), window=brief(fixed(b.shape(x)[2:])))
 
 
 def _batch_norm(
@@ -257,6 +240,5 @@ RULES: dict[str, Rule] = {
     "GlobalMaxPool": _global_max_pool,
     "MatMul": matmul,
     "MaxPool": _max_pool,
-    "ReduceMean": _reduce_mean,
     "Softmax": _softmax,
 }

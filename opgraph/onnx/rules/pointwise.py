@@ -15,7 +15,7 @@ from opgraph.onnx.grids import numbers, typed
 from opgraph.onnx.model import ELEMENT_TYPES, dtype_name
 from opgraph.onnx.rules import constants
 from opgraph.onnx.signatures import Rule
-from opgraph.onnx.tensors import Known, Order, Tensor, Value, floats
+from opgraph.onnx.tensors import Known, Order, Tensor, Value, fixed, floats
 from opgraph.syntax.spelling import shortest_f32
 from opgraph.types import DTYPES, FLOATS
 
@@ -23,9 +23,9 @@ BYTES = ("i8", "u8")
 LARGEST = 3.4e38  # a Clip's bound from here on stands for none
 
 
-def unary(b: Builder, op: str, x: Tensor, **attributes: Any) -> Value:
+def unary(b: Builder, op: str, x: Tensor, *operands: float, **attributes: Any) -> Value:
     value = b.value(x)
-    return Value(b.emit(op, value.name, **attributes), floats(x), value.order)
+    return Value(b.emit(op, value.name, *operands, **attributes), floats(x), value.order)
 
 
 def binary(b: Builder, op: str, x: Tensor, y: Tensor) -> Value:
@@ -95,6 +95,18 @@ def _like(x: Tensor, number: float) -> Known:
 
 def _unless(value: float, default: float) -> float | None:
     return None if np.float32(value) == np.float32(default) else shortest_f32(value)
+
+
+def _expand(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
+    """A product with ones, which costs nothing once it joins the step that reads it."""
+    floats(x)
+    wanted = b.sizes(shape, "the shape")
+    own = ((1,) * len(wanted) + b.shape(x))[b.rank(x) :]
+    spread = fixed([1 if size == have else size for size, have in zip(wanted, own, strict=True)])
+    if set(spread) <= {1} and len(spread) <= b.rank(x):
+        return x
+    b.spend(math.prod(spread))
+    return binary(b, "mul", x, Known(np.ones(spread, DTYPES[x.dtype])))
 
 
 def _mean(b: Builder, x: Tensor, *more: Tensor) -> Value:
@@ -209,6 +221,7 @@ RULES: dict[str, Rule] = {
     "Clip": _clip,
     "Div": _two("div"),
     "Dropout": _dropout,
+    "Expand": _expand,
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _plain("hard_swish"),
