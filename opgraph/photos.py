@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraph.errors import Error, Place
+from opgraph.errors import Error, Place, printable
 from opgraph.files import unreadable
 from opgraph.sizes import concrete
 from opgraph.types import TensorType
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".avif",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+)
 
 
 @dataclass(frozen=True)
@@ -40,19 +55,33 @@ def names_photos(path: Path) -> bool:
 
 
 def find(path: Path) -> list[Path]:
-    """The photo `path`, or the photos in and under the folder `path`, sorted. Hidden files are left out."""
+    """The photo `path`, or the photos in and under the folder `path`, sorted. It warns of other files."""
     if not path.is_dir():
         return [path]
-    found = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in SUFFIXES
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not file.is_dir()
-    )
-    if not found:
+    files = files_under(path)
+    if not (found := [file for file in files if file.suffix.lower() in SUFFIXES]):
         raise Error("the folder holds no photos", Place(str(path)), f"photos end in {', '.join(SUFFIXES)}")
+    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
+        message = f"passed over {len(others)} of {len(files)} files, such as {others[0]}, for their suffix"
+        logging.getLogger("opgraph").warning(printable(message))
     return found
+
+
+def files_under(folder: Path) -> list[Path]:
+    """All but the hidden ones, sorted. Links are followed, and no folder is entered twice."""
+
+    def refuse(error: OSError) -> None:
+        raise unreadable(error, Place(error.filename))
+
+    files, entered = list[Path](), set[str]()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in entered:
+            folders.clear()
+            continue
+        entered.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files += (Path(parent, name) for name in names if not name.startswith("."))
+    return sorted(files)
 
 
 def batches(files: Sequence[Path], frame: Frame, size: int) -> Iterator[np.ndarray]:
@@ -73,6 +102,9 @@ def read(path: Path, frame: Frame) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             if file.format == "EPS":  # whatever its suffix; Pillow would run it through Ghostscript
                 raise Error("is a PostScript program, which opgraph never runs", Place(str(path)))
+            if file.mode == "F":
+                hint = "save it with 8 or 16 bits a channel"
+                raise Error("holds floats, and does not say which of them is white", Place(str(path)), hint)
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
                 image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

@@ -79,6 +79,21 @@ def test_a_folder_is_sorted_and_streamed_without_its_other_files(tmp_path):
     assert [batch[:, 0, 0, 0].tolist() for batch in batches] == [[1, 2], [3]]
 
 
+def test_linked_folders_are_read_once_and_what_is_passed_over_is_said(tmp_path, caplog):
+    saved(tmp_path, PIXELS, "cats/a.jfif", format="JPEG")
+    (split := tmp_path / "split").mkdir()
+    (split / "cats").symlink_to("../cats")
+    (tmp_path / "cats" / "back").symlink_to("../split")
+    (split / "b.heic").touch()
+    assert photos.find(split) == [split / "cats" / "a.jfif"]
+    assert caplog.messages == [f"passed over 1 of 2 files, such as {split / 'b.heic'}, for their suffix"]
+
+
+def test_an_image_of_floats_is_refused_rather_than_read_as_black(tmp_path):
+    with pytest.raises(opgraph.Error, match=r"f\.tiff: holds floats"):
+        photos.read(saved(tmp_path, np.full((4, 6), 0.5, np.float32), "f.tiff"), RGB)
+
+
 def test_bad_files_are_named(tmp_path):
     with pytest.raises(opgraph.Error, match="holds no photos"):
         photos.find(tmp_path)

@@ -83,7 +83,7 @@ def _batch_files(folder: Path) -> list[Path]:
     if not os.path.isdir(folder):
         return []
     files = sorted(f for f in folder.glob("[!.]*") if f.suffix.lower() in _ARRAY_FILES and not f.is_dir())
-    has_photos = files and any(file.suffix.lower() in photos.SUFFIXES for file in folder.rglob("*"))
+    has_photos = files and any(file.suffix.lower() in photos.SUFFIXES for file in photos.files_under(folder))
     return [] if has_photos else files
 
 
