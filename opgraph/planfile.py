@@ -17,7 +17,7 @@ import numpy as np
 
 from opgraph.check import check
 from opgraph.errors import Error, Place
-from opgraph.files import place_of, replacing, unreadable
+from opgraph.files import is_plan, place_of, replacing, unreadable
 from opgraph.plan import Plan
 from opgraph.planrecords import Contents, Extent, decode_object, encode
 from opgraph.sizes import concrete, names_in
@@ -35,6 +35,8 @@ _DTYPE_NAMES = {long: name for name, long in NUMPY_NAMES.items()}
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
     """Writes `plan` atomically. Equal plans give equal bytes."""
+    if not is_plan(path):
+        raise Error("a plan is saved to an .ogp file", place_of(path))
     digest = hashlib.sha256()
     with replacing(path) as file:
         for chunk in _chunks(plan):

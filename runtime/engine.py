@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import opgraph
 from opgraph.errors import Error
@@ -87,6 +87,9 @@ class Engine:
         if not hasattr(self._executor, "start"):
             return map(self, batches)
         return _one_ahead(self._executor.start, batches)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("an Engine cannot be pickled", hint="send its plan, and make an engine in each process")
 
     def explain(self) -> list[Placement]:
         """What runs each step at `plan.dims`, in order, and why the other candidates were passed over."""

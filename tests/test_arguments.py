@@ -1,5 +1,6 @@
 """Whatever a public function is given, only opgraph.Error comes out."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +107,16 @@ def test_an_argument_of_the_wrong_kind(name, tmp_path, monkeypatch):
 def test_read_photos_takes_a_path_and_a_plan(folder, plan):
     with pytest.raises(opgraph.Error, match=r"a path must be|takes a Plan"):
         read_photos(folder, plan)
+
+
+@pytest.mark.parametrize("save", [PLAN.save, lambda path: onnx.write(GRAPH, path)], ids=["plan", "onnx"])
+def test_nothing_is_saved_under_the_suffix_of_another_kind_of_file(save, tmp_path):
+    (weights := tmp_path / "w.npz").write_bytes(b"weights")
+    with pytest.raises(opgraph.Error, match=r"w\.npz: a \w+ is \w+ to an \.o"):
+        save(weights)
+    assert weights.read_bytes() == b"weights"
+
+
+def test_pickling_an_engine_says_what_to_send_instead():
+    with pytest.raises(opgraph.Error, match="send its plan"):
+        pickle.dumps(ENGINE)

@@ -132,8 +132,8 @@ def test_equal_plans_give_equal_bytes(plan, tmp_path):
     first = replace(plan, cache={"a": b"1", "b": b"2"})
     second = replace(opgraph.compile(FILES / "version1.json"), cache={"b": b"2", "a": b"1"})
     for name, each in {"1": first, "2": second, "3": reopened(first, tmp_path)}.items():
-        each.save(tmp_path / name)
-    assert len({(tmp_path / name).read_bytes() for name in "123"}) == 1
+        each.save(tmp_path / f"{name}.ogp")
+    assert len({(tmp_path / f"{name}.ogp").read_bytes() for name in "123"}) == 1
 
 
 def test_a_cut_or_altered_file_is_refused(tmp_path):

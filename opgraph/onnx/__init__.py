@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opgraph.errors import Error, Place, blaming
-from opgraph.files import path_of, place_of, replacing
+from opgraph.files import is_onnx, path_of, place_of, replacing
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -74,6 +74,8 @@ def to_model(graph: Graph, weights: Weights = None) -> ModelProto:
 
 def write(graph: Graph, path: str | os.PathLike[str], weights: Weights = None) -> None:
     """Writes `to_model(graph, weights)` to a file, atomically."""
+    if not is_onnx(path):
+        raise Error("a model is written to an .onnx file", place_of(path))
     model = to_model(graph, weights)
     with replacing(path) as file:
         file.write(model.SerializeToString())
