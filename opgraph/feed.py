@@ -162,8 +162,12 @@ def _opened(plan: Plan, argument: str, option: str) -> dict[str, Data]:
     type = plan.graph.types[name]
     nhwc = next(port.nhwc for port in plan.inputs if port.name == name)
     if (frame := photos.frame_of(type, plan.dims, nhwc)) is None:
-        hint = "photos go to a u8 input of rank 4 with 1 or 3 channels"
-        raise Error(f"input {name} is {type}, so it takes no photos", Place(str(path)), hint)
+        hint = "give prepared values in a .npy file, or let the graph take u8, as graphs/resnet18.og does"
+        raise Error(
+            f"input {name} is {type}, so it takes no photos, which are u8 with 1 or 3 channels",
+            Place(str(path)),
+            hint,
+        )
     return {name: datafiles.of_photos(path, frame)}
 
 

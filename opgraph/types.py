@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,16 @@ def numpy_dtype(name: str) -> np.dtype:
     import ml_dtypes
 
     return np.dtype(getattr(ml_dtypes, name))
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """As `np.asarray`, which refuses a PyTorch tensor that has a gradient, or is of bf16 or f8."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    tensor, name = value.detach().cpu(), str(value.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):
+        return np.asarray(tensor.float()).astype(numpy_dtype(name))
+    return np.asarray(tensor)
 
 
 class _Dtypes(Mapping[str, np.dtype]):

@@ -16,7 +16,7 @@ from opgraph.ir import Graph, Param
 from opgraph.ops.scales import scale_fault, zero_point_fault
 from opgraph.random_weights import random_weights
 from opgraph.sizes import concrete, show
-from opgraph.types import DTYPES, INTEGERS, Arrays, saturate
+from opgraph.types import DTYPES, INTEGERS, Arrays, as_numpy, saturate
 
 __all__ = ["Weights", "bind", "gather", "missing", "random_weights", "read_arrays", "write_arrays"]
 
@@ -100,7 +100,7 @@ def _array(graph: Graph, param: Param, offered: Mapping[str, Any]) -> np.ndarray
         given = np.array(param.value, dtype if type.dtype in INTEGERS else np.float64)
         given = given.reshape(shape) if given.size == np.prod(shape) else given
     else:
-        given = _as_numpy(offered[param.name], dtype)
+        given = _given_array(offered[param.name], dtype)
     if given.shape != shape:
         hint = "it is transposed" if given.shape == shape[::-1] else None
         raise Error(f"is declared as {show(shape)} but its weights are {show(given.shape)}", hint=hint)
@@ -121,13 +121,10 @@ def _array(graph: Graph, param: Param, offered: Mapping[str, Any]) -> np.ndarray
     return array
 
 
-def _as_numpy(value: Any, dtype: np.dtype) -> np.ndarray:
+def _given_array(value: Any, dtype: np.dtype) -> np.ndarray:
     """Python's numbers have no dtype of their own, so they take `dtype` where that loses nothing."""
     try:
-        if hasattr(value, "detach"):  # PyTorch's, which gives NumPy neither bf16 nor f8
-            value = value.detach().cpu()
-            value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-        array = np.asarray(value)
+        array = as_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"its weights are not an array: {error}") from None
     if not hasattr(value, "dtype") and array.dtype.kind == "i":

@@ -11,7 +11,7 @@ from opgraph.errors import Diagnostic, Error, did_you_mean
 from opgraph.plan import Plan, Port
 from opgraph.sizes import concrete, show
 from opgraph.steps import Move
-from opgraph.types import DTYPES
+from opgraph.types import DTYPES, as_numpy
 
 
 def check_names(plan: Plan, inputs: object, out: object) -> None:
@@ -84,7 +84,7 @@ def outward(array: Any, port: Port) -> Any:
 def host_array(value: Any, what: str) -> np.ndarray:
     if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__array__"):
         try:
-            array = np.asarray(value)
+            array = as_numpy(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise Error(f"{what} cannot be read as a NumPy array: {error}") from None
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

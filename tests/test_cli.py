@@ -95,6 +95,23 @@ def test_fmt_prints_converts_and_rewrites():
     call("fmt -w graphs/mlp.og", 1)  # a shipped example is not the user's to rewrite
 
 
+@pytest.mark.parametrize(
+    "command", ["fmt named.ogp", "fmt named.ogp --to json", "compile named.og --emit ir"]
+)
+def test_a_graph_after_the_passes_does_not_name_the_weights_from_before_them(command):
+    Path("named.og").write_text(AFFINE.replace("(N=2)", '(N=2) weights "w.npz"'))
+    call("compile named.og -o named.ogp --device cpu")
+    result = call(command)
+    assert opgraph.parse(result.stdout).weights is None and "need not fit" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["check", "compile", "run --random --device cpu"])
+def test_a_weights_file_that_the_graph_names_is_missed_by_name(command):
+    Path("named.og").write_text(AFFINE.replace("(N=2)", '(N=2) weights "gone.npz"'))
+    assert "gone.npz, which the graph names" in call(f"{command} named.og").stderr
+    assert "gone.npz" not in call(f"{command} named.og --weights w.npz").stderr
+
+
 def test_compile_with_no_weights_prints_but_does_not_save():
     result = call("compile affine.og")
     assert result.stdout.splitlines() == ["y: f32[N, 3] = linear + relu", "affine: 1 step"]

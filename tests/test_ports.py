@@ -122,3 +122,13 @@ def test_the_cpu_takes_no_stream_and_no_gpu_array():
         engine(ADD, "cpu")(BOTH, stream=0)
     with pytest.raises(opgraph.Error, match="input b is on the GPU, but the engine is on the CPU"):
         engine(ADD, "cpu")(BOTH | {"b": OnGpu()})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [("f32", "float32"), ("bf16", "bfloat16"), ("f8", "float8_e4m3fn")]
+)
+def test_a_pytorch_tensor_on_the_host_may_be_narrow_or_have_a_gradient(dtype, name, device):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1.5, -2.0], requires_grad=True).to(getattr(torch, name))
+    body = f"input x: {dtype}[N]{'(scale=1)' * (dtype == 'f8')}; output y = dequantize(x)"
+    assert engine(body, device)({"x": x})["y"].tolist() == [1.5, -2]

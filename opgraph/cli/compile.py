@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, check_target, has_weights, load_plan, read_graph
+from opgraph.cli.loading import build_engine, check_target, compiled_graph, has_weights, load_plan, read_graph
 from opgraph.cli.options import (
     PATH,
     engine_options,
@@ -90,7 +90,7 @@ def _listing(plan: Plan, emit: str) -> str:
     if emit == "ir":
         from opgraph.syntax import to_text
 
-        return to_text(plan.graph)
+        return to_text(compiled_graph(plan))
     if emit == "plan":
         from opgraph.plantext import plan_text
 

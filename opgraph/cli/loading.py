@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -64,6 +64,11 @@ def has_weights(graph: Graph, weights: Path | None) -> bool:
     )
 
 
+def note_lost_weights(graph: Graph, weights: Path | None) -> None:
+    if not weights and (named := weights_file(graph, None)) and not os.path.lexists(named):
+        note(f"{named}, which the graph names for its weights, is not there")
+
+
 def load_plan(
     source: Path,
     weights: Path | None,
@@ -87,9 +92,17 @@ def load_plan(
         arrays = gather(graph, weights)
         if lacking := missing(graph, arrays):
             which = ", ".join(lacking) if len(lacking) <= 3 else counted(len(lacking), "param")
+            note_lost_weights(graph, weights)
             note(f"no weights for {which}: random values stand in")
         graph = bind(graph, random_weights(graph, seed, arrays))
     return Loaded(opgraph.compile(graph), graph, lacking)
+
+
+def compiled_graph(plan: Plan) -> Graph:
+    """The graph after the passes, to print. It names no weights, as passes change what params hold."""
+    if any(param.value is None for param in plan.graph.params):
+        note("this is the graph after the passes, which the original weights need not fit")
+    return replace(plan.graph, weights=None)
 
 
 def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 import opgraph
-from opgraph.cli.loading import has_weights, load_plan, locate, read_graph
+from opgraph.cli.loading import compiled_graph, has_weights, load_plan, locate, note_lost_weights, read_graph
 from opgraph.cli.options import PATH, graph_argument, json_option, weight_options
 from opgraph.cli.terminal import counted, say, say_json
 from opgraph.errors import Diagnostic, Error, Place
@@ -58,7 +58,7 @@ def fmt(source: Path, to: Literal["og", "json"] | None, write: bool) -> None:
             "-w keeps a graph file's form; to change it, redirect the output to a new file"
         )
     if has_no_text:
-        graph = opgraph.load(source).graph if is_plan(source) else onnx.tidy(onnx.read(source))
+        graph = compiled_graph(opgraph.load(source)) if is_plan(source) else onnx.tidy(onnx.read(source))
         text = formatted = syntax.json_text(graph) if to == "json" else syntax.to_text(graph)
     else:
         text = syntax.read_text(source if write else locate(source))
@@ -78,6 +78,7 @@ def _checked(source: Path, weights: Path | None, dims: dict[str, int]) -> Graph:
     graph = read_graph(source, dims, weights)
     if has_weights(graph, weights):
         return bind(graph, weights)
+    note_lost_weights(graph, weights)
     gather(graph)  # for the faults in values that are given in place
     return graph
 

@@ -17,7 +17,7 @@ from opgraph.arrayfiles import write_arrays
 from opgraph.errors import Error, Place, WrongCall, blaming
 from opgraph.feed import Feed, open_feed
 from opgraph.plan import Plan
-from opgraph.types import Arrays
+from opgraph.types import Arrays, as_numpy
 
 BATCH = 4  # calibration holds every step's result for a whole batch
 _ARRAY_FILES = (".npy", ".npz", ".safetensors")
@@ -124,14 +124,12 @@ def _inputs(plan: Plan, batch: Any) -> dict[str, np.ndarray]:
 
 def _on_host(name: str, value: Any) -> np.ndarray:
     try:
-        if hasattr(value, "detach"):  # PyTorch's, which gives NumPy no bf16
-            value = value.detach().cpu()
-            value = value.float() if value.is_floating_point() else value
-        elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy's
-            value = value.get()
-        array = np.asarray(value)
+        is_cupys = hasattr(value, "get") and hasattr(value, "__cuda_array_interface__")
+        array = as_numpy(value.get() if is_cupys else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"input {name} cannot be read as an array: {error}") from None
-    if array.dtype.kind not in "iuf" and not array.dtype.name.startswith(("bfloat16", "float8_e4m3fn")):
+    if array.dtype.name.startswith(("bfloat", "float8")):  # an .npz has no name for them
+        return array.astype(np.float32)
+    if array.dtype.kind not in "iuf":
         raise Error(f"input {name} must hold numbers, not {array.dtype.name}")
     return array
