@@ -123,6 +123,12 @@ def test_the_references_name_every_command_and_public_name():
     assert {*opgraph.__all__, *runtime.__all__, *methods} <= set(re.findall(r"[`.](\w+)", rows))
 
 
+@pytest.mark.parametrize("name", [name for name in PAGES if name != "README.md"])
+def test_links_to_files_lead_to_them(name):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", re.sub("`[^`]*`", "", BLOCK.sub("", PAGES[name])))
+    assert [target for target in targets if not (ROOT / "docs" / target).exists()] == []
+
+
 def test_links_to_sections_lead_to_them():
     def anchors(page):
         titles = re.findall(r"^#+ (.*)", BLOCK.sub("", page), re.M)
