@@ -241,11 +241,13 @@ def test_quantize_reads_the_first_samples_of_an_npz_and_its_short_last_batch(sav
         "run affine.og --weights w.npz -i x.npy -o w.npz",
         "run affine.og --weights w.npz -i x=x.npz -o x.npz",
         "run named.og -i x.npy -o w.npz",
+        "run named.og -i n=3.npz -o n=3.npz",
     ],
 )
 def test_no_command_writes_over_what_it_reads(line):
     write_arrays("w.safetensors", {"w": W})
     np.savez("x.npz", x=X)
+    np.savez("n=3.npz", x=X)
     Path("named.og").write_text(AFFINE.replace("(N=2)", '(N=2) weights "w.npz"'))
     before = {path: path.read_bytes() for path in Path().glob("*.*")}
     assert "would be lost" in call(line, 1).stderr

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, check_target, compiled_graph, has_weights, load_plan, read_graph
+from opgraph.cli.loading import build_engine, compiled_graph, has_weights, load_plan, read_graph
 from opgraph.cli.options import (
     PATH,
     engine_options,
@@ -17,6 +17,7 @@ from opgraph.cli.options import (
     weight_options,
 )
 from opgraph.cli.shadowing import require_our_runtime
+from opgraph.cli.targets import check_target
 from opgraph.cli.terminal import counted, note, say, say_json
 from opgraph.errors import Error, Place
 from opgraph.files import is_onnx, is_plan

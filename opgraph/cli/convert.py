@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from opgraph import onnx
-from opgraph.cli.loading import check_graph_target, check_target, load_plan, read_graph, weights_file
+from opgraph.cli.loading import load_plan, read_graph, weights_file
 from opgraph.cli.options import PATH, graph_argument, json_option, weight_options
+from opgraph.cli.targets import check_graph_target, check_target
 from opgraph.cli.terminal import counted, say, say_json, say_table
 from opgraph.files import is_plan
 

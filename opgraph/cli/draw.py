@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from opgraph.cli.loading import check_target, load_plan
+from opgraph.cli.loading import load_plan
 from opgraph.cli.options import PATH, graph_argument, weight_options
+from opgraph.cli.targets import check_target
 from opgraph.cli.terminal import counted, say
 from opgraph.files import replacing
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
-
-import click
 
 import opgraph
 from opgraph import onnx, resources
@@ -111,32 +109,6 @@ def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:
 
     with progress("tuning kernels" if options["tune"] else "building kernels") as report:
         return runtime.Engine(plan, progress=report, **options)
-
-
-def check_target(
-    target: Path, suffixes: tuple[str, ...], read: Iterable[Path | None], option: str = "-o"
-) -> None:
-    """Refuses, before any long work, a file that cannot be written or is one that the command has `read`."""
-    if target.suffix.lower() not in suffixes:
-        raise click.BadParameter(
-            f"{str(target)!r} must end in {' or '.join(suffixes)}", param_hint=f"'{option}'"
-        )
-    if target.is_dir() or not target.parent.is_dir():
-        reason = "it is a folder" if target.is_dir() else f"there is no folder {target.parent}"
-        raise Error(f"cannot write: {reason}", Place(str(target)))
-    if target.exists() and any(path and path.exists() and target.samefile(path) for path in read):
-        raise Error(
-            "is read by this command, and would be lost", Place(str(target)), f"give {option} another name"
-        )
-
-
-def check_graph_target(target: Path, read: Sequence[Path | None]) -> Path:
-    """As `check_target`, for a graph and the file of weights beside it, which it gives."""
-    from opgraph.graphfile import weights_beside
-
-    check_target(target, (".og", ".json"), read)
-    check_target(target.with_suffix(".safetensors"), (".safetensors",), read)
-    return weights_beside(target)
 
 
 def weights_file(graph: Graph, weights: Path | None) -> Path | None:

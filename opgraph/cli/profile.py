@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, check_target, load_plan, locate
+from opgraph.cli.loading import build_engine, load_plan, locate
 from opgraph.cli.options import (
     PATH,
     engine_options,
@@ -19,6 +19,7 @@ from opgraph.cli.options import (
     json_option,
     weight_options,
 )
+from opgraph.cli.targets import check_target
 from opgraph.cli.terminal import duration, note, say, say_json, say_table
 from opgraph.files import replacing
 

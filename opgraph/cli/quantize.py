@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import check_graph_target, check_target, locate, weights_file
+from opgraph.cli.loading import locate, weights_file
 from opgraph.cli.options import PATH, device_option, graph_argument, json_option, weight_options
 from opgraph.cli.shadowing import require_our_runtime
+from opgraph.cli.targets import check_graph_target, check_target, data_paths
 from opgraph.cli.terminal import counted, progress, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def quantize(
     recipe = Recipe(**{option: value for option, value in choices.items() if value is not None})
     require_our_runtime()
     graph = float_graph(locate(source), weights, dims)
-    read = [source, weights_file(graph, weights), *(Path(d.partition("=")[2] or d) for d in data)]
+    read = [source, weights_file(graph, weights), *data_paths(data)]
     beside = check_graph_target(output, read)
     samples = from_files(opgraph.compile(graph), data, limit)
     check_target(beside, (".safetensors",), samples.files)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, check_target, load_plan, weights_file
+from opgraph.cli.loading import build_engine, load_plan, weights_file
 from opgraph.cli.options import (
     PATH,
     engine_options,
@@ -19,6 +19,7 @@ from opgraph.cli.options import (
     json_option,
     weight_options,
 )
+from opgraph.cli.targets import check_target, data_paths
 from opgraph.cli.terminal import progress, say, say_json, say_table
 from opgraph.errors import Error
 
@@ -62,7 +63,7 @@ def run(
 
     plan = load_plan(source, weights, dims, "always" if random else "never", seed, gpu_code=gpu_code).plan
     if output:
-        read = [weights_file(plan.graph, weights), *(Path(g.partition("=")[2] or g) for g in given)]
+        read = [weights_file(plan.graph, weights), *data_paths(given)]
         check_target(output, (".npz", ".safetensors"), read)
     scores = _scores_port(plan) if top else None
     feed = open_feed(plan, given, seed if random else None)
