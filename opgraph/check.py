@@ -17,7 +17,7 @@ from opgraph.ops.attributes import KINDS
 from opgraph.ops.record import REQUIRED, Call, Op, Refusal
 from opgraph.ops.scales import checked_grid
 from opgraph.sizes import Condition, Size, concrete, names_in, parts_of, product, show
-from opgraph.types import DTYPES, INTEGERS, LIMITS, MAX_ELEMENTS, TensorType
+from opgraph.types import BEYOND_F32, DTYPES, INTEGERS, LIMITS, MAX_ELEMENTS, TensorType
 
 MAX_RANK = 8
 MAX_SIZE_PARTS = 64  # each resize by a fraction can double those of a named size
@@ -218,7 +218,7 @@ def _check_operand_count(node: Node, op: Op) -> None:
             continue
         if not op.takes_numbers:
             raise Refusal(f"operand {index + 1} must be a tensor, not the number {operand:g}", index)
-        if not abs(operand) < 3.4028236e38:
+        if not abs(operand) < BEYOND_F32:
             raise Refusal(f"operand {index + 1} is not finite in f32", index)
 
 

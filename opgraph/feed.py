@@ -14,7 +14,7 @@ from opgraph.datafiles import Data
 from opgraph.errors import Diagnostic, Error, Place, WrongCall, did_you_mean
 from opgraph.plan import Plan
 from opgraph.sizes import Size, concrete, evaluate, named, names_in, solve
-from opgraph.types import DTYPES, INTEGERS, LIMITS, Arrays, saturate
+from opgraph.types import DTYPES, INTEGERS, LIMITS, Arrays, is_float, saturate
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,7 @@ class Feed:
         dtype = DTYPES[type.dtype]
         if array.dtype == f"V{dtype.itemsize}" and type.dtype in ("f8", "bf16"):  # as np.save writes them
             return np.asarray(array).view(dtype)
-        is_float = array.dtype.kind == "f" or array.dtype.name.startswith("bfloat")
-        if array.dtype == dtype or (is_float and type.dtype not in LIMITS):
+        if array.dtype == dtype or (is_float(array.dtype) and type.dtype not in LIMITS):
             with np.errstate(over="ignore"):
                 return np.asarray(array, dtype)
         if array.dtype.kind in "iu" and type.dtype in INTEGERS:

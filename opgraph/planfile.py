@@ -22,7 +22,7 @@ from opgraph.plan import Plan
 from opgraph.planrecords import Contents, Extent, decode_object, encode
 from opgraph.sizes import concrete, names_in
 from opgraph.steps import INSTRUCTIONS, Concat, Product, Step
-from opgraph.types import DTYPES, NUMPY_NAMES, Arrays
+from opgraph.types import DTYPES, SHORT_NAMES, Arrays
 
 VERSION = 1
 MAGIC = b"\x89OGP\r\n\x1a\n"  # as in PNG, a transfer in text mode cannot leave this whole
@@ -30,7 +30,6 @@ MAGIC = b"\x89OGP\r\n\x1a\n"  # as in PNG, a transfer in text mode cannot leave 
 _FRAME = struct.Struct("<8sIQ")  # magic, version, bytes in the header
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = 32
-_DTYPE_NAMES = {long: name for name, long in NUMPY_NAMES.items()}
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -78,7 +77,7 @@ def _chunks(plan: Plan) -> Iterator[bytes | memoryview]:
         nonlocal end
         extents = {}
         for name, array in arrays.items():
-            extents[name] = Extent(_DTYPE_NAMES[array.dtype.name], array.shape, end)
+            extents[name] = Extent(SHORT_NAMES[array.dtype.name], array.shape, end)
             blobs.extend([array.ravel().view(np.uint8).data, bytes(-array.nbytes % _ALIGNMENT)])
             end += _aligned(array.nbytes)
         return extents

@@ -20,12 +20,22 @@ NUMPY_NAMES = {
     "bf16": "bfloat16",
     "f32": "float32",
 }
+SHORT_NAMES = {long: name for name, long in NUMPY_NAMES.items()}
+
+
+def numpy_lacks(name: str) -> bool:
+    """Whether the dtype of that name is one of the floats that ml_dtypes adds."""
+    return name.startswith(("bfloat", "float8"))
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or numpy_lacks(dtype.name)
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype:
     """The dtype that NumPy or ml_dtypes calls `name`. ml_dtypes 0.7 takes 0.7 s to import, so it waits."""
-    if not name.startswith(("bfloat", "float8")):
+    if not numpy_lacks(name):
         return np.dtype(name)
     import ml_dtypes
 
@@ -37,7 +47,7 @@ def as_numpy(value: Any) -> np.ndarray:
     if not hasattr(value, "detach"):
         return np.asarray(value)
     tensor, name = value.detach().cpu(), str(value.dtype).removeprefix("torch.")
-    if name.startswith(("bfloat", "float8")):
+    if numpy_lacks(name):
         return np.asarray(tensor.float()).astype(numpy_dtype(name))
     return np.asarray(tensor)
 
@@ -61,6 +71,7 @@ INTEGERS = ("i8", "u8", "i32")
 FLOATS = ("f16", "bf16", "f32")
 SCALABLE = (*INTEGERS, "f8")
 LIMITS = {"i8": (-128, 127), "u8": (0, 255), "i32": (-(2**31), 2**31 - 1), "f8": (-448, 448)}
+BEYOND_F32 = 3.4028236e38  # from here on, a number rounds to infinity
 MAX_ELEMENTS = 2**40  # of one tensor
 
 # A number, one number for each index of an axis, or the name of a param that holds them.

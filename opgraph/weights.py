@@ -16,7 +16,7 @@ from opgraph.ir import Graph, Param
 from opgraph.ops.scales import scale_fault, zero_point_fault
 from opgraph.random_weights import random_weights
 from opgraph.sizes import concrete, show
-from opgraph.types import DTYPES, INTEGERS, Arrays, as_numpy, saturate
+from opgraph.types import DTYPES, INTEGERS, Arrays, as_numpy, is_float, saturate
 
 __all__ = ["Weights", "bind", "gather", "missing", "random_weights", "read_arrays", "write_arrays"]
 
@@ -104,11 +104,10 @@ def _array(graph: Graph, param: Param, offered: Mapping[str, Any]) -> np.ndarray
     if given.shape != shape:
         hint = "it is transposed" if given.shape == shape[::-1] else None
         raise Error(f"is declared as {show(shape)} but its weights are {show(given.shape)}", hint=hint)
-    is_float = given.dtype.kind == "f" or given.dtype.name.startswith(("bfloat", "float8"))
     if given.dtype.newbyteorder("=") == dtype:
         return np.array(given, dtype, order="C")
-    if type.dtype in INTEGERS or not is_float:
-        hint = "opgraph quantize makes integer weights from float ones" if is_float else None
+    if type.dtype in INTEGERS or not is_float(given.dtype):
+        hint = "opgraph quantize makes integer weights from float ones" if is_float(given.dtype) else None
         raise Error(f"is declared as {type.dtype} but its weights are {given.dtype.name}", hint=hint)
     wide = given if given.dtype.kind == "f" else given.astype(np.float32)
     with np.errstate(all="ignore"):

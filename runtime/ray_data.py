@@ -14,6 +14,7 @@ from opgraph.errors import Error, Place
 from opgraph.files import path_of
 from opgraph.plan import Plan
 from opgraph.sizes import show
+from opgraph.types import numpy_lacks
 from runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -50,8 +51,7 @@ class Predictor:
             if array.shape[:1] != (rows,):
                 raise Error(f"output {name} has shape {show(array.shape)}, but the batch has {rows} rows")
             # Arrow has no bf16 and no f8, and f32 holds both exactly.
-            is_foreign = array.dtype.name.startswith(("bfloat", "float8"))
-            columns[name] = array.astype(np.float32) if is_foreign else array
+            columns[name] = array.astype(np.float32) if numpy_lacks(array.dtype.name) else array
         return columns
 
 

@@ -86,8 +86,7 @@ def imported(model, device="cpu", size=2, step=0.0, **options):
 def steps_of(graph):
     """The ops of each step of the graph's plan."""
     plan = opgraph.compile(graph)
-    ops = {node.name: node.op for node in plan.graph.nodes}
-    return [" ".join(ops[name] for name in step.nodes) for step in plan.steps]
+    return [" ".join(plan.graph.producers[name].op for name in step.nodes) for step in plan.steps]
 
 
 def refusal(model, **options):

@@ -1,18 +1,16 @@
 """The examples of the tutorial run, in order, with stand-ins for the checkpoint and the photos."""
 
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import call
 from PIL import Image
 
 import opgraph
 import runtime.engine
 from opgraph import resources
-from opgraph.cli import main
 from opgraph.weights import random_weights, write_arrays
 
 PAGE = Path(__file__).parent.parent / "docs" / "tutorial.md"
@@ -34,10 +32,8 @@ def install():
 
 def shell(line):
     line, _, target = line.partition(" > ")
-    program, *arguments = shlex.split(line)
-    assert program == "opgraph"
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, f"{line}\n{result.output}"
+    assert line.startswith("opgraph ")
+    result = call(line.removeprefix("opgraph "))
     if target:
         Path(target).write_text(result.stdout)
     return result.stdout

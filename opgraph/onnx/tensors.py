@@ -10,11 +10,10 @@ import numpy as np
 
 from opgraph.errors import Error
 from opgraph.sizes import Size, Symbolic, names_in
-from opgraph.types import FLOATS, NUMPY_NAMES
+from opgraph.types import FLOATS, SHORT_NAMES
 
 Order: TypeAlias = tuple[int, ...]
 CHANNELS_LAST = (0, 2, 3, 1)
-_DTYPES = {long: name for name, long in NUMPY_NAMES.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +25,7 @@ class Known:
 
     @property
     def dtype(self) -> str:
-        return _DTYPES.get(self.array.dtype.name, self.array.dtype.name)
+        return SHORT_NAMES.get(self.array.dtype.name, self.array.dtype.name)
 
 
 @dataclass(frozen=True)

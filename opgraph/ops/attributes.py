@@ -9,7 +9,7 @@ from typing import Any
 
 from opgraph.sampling import BEYOND, COORDINATES, ROUNDINGS
 from opgraph.sizes import Symbolic
-from opgraph.types import FLOATS, SCALABLE
+from opgraph.types import BEYOND_F32, FLOATS, SCALABLE
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Kind:
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 3.4028236e38:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < BEYOND_F32:
         raise ValueError
     return float(value)
 

@@ -17,7 +17,7 @@ from opgraph.arrayfiles import write_arrays
 from opgraph.errors import Error, Place, WrongCall, blaming
 from opgraph.feed import Feed, open_feed
 from opgraph.plan import Plan
-from opgraph.types import Arrays, as_numpy
+from opgraph.types import Arrays, as_numpy, numpy_lacks
 
 BATCH = 4  # calibration holds every step's result for a whole batch
 _ARRAY_FILES = (".npy", ".npz", ".safetensors")
@@ -128,7 +128,7 @@ def _on_host(name: str, value: Any) -> np.ndarray:
         array = as_numpy(value.get() if is_cupys else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"input {name} cannot be read as an array: {error}") from None
-    if array.dtype.name.startswith(("bfloat", "float8")):  # an .npz has no name for them
+    if numpy_lacks(array.dtype.name):  # an .npz has no name for them
         return array.astype(np.float32)
     if array.dtype.kind not in "iuf":
         raise Error(f"input {name} must hold numbers, not {array.dtype.name}")

@@ -13,7 +13,7 @@ import numpy as np
 from opgraph.errors import Error, Place
 from opgraph.ops import OPS
 from opgraph.sizes import Symbolic
-from opgraph.types import DTYPES, NUMPY_NAMES
+from opgraph.types import DTYPES, SHORT_NAMES
 
 MAX_FACTORS = 8
 
@@ -22,7 +22,7 @@ TYPE_OPTIONS = {"scale": "scale", "zero_point": "zero_point", "axis": "integer",
 
 _WORDS = {
     **{word: word for word in (*DTYPES, "same", "nhwc", "true", "false")},
-    **{long: name for name, long in NUMPY_NAMES.items()},
+    **SHORT_NAMES,
     "fp8": "f8",
     "float8": "f8",
     "fp16": "f16",

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from opgraph import steps
 from opgraph.ir import Graph, Node
 from opgraph.ops import OPS
 from opgraph.reference import real_result, wrapped_result
-from opgraph.steps import Step
 from opgraph.types import INTEGERS, Arrays, grid, to_real
 
 POINTWISE = 2.0**-21  # of each operand, and of the result
@@ -34,7 +34,7 @@ class Reference:
         self.unfused = unfused is not None
         self.refolded = _refolded(graph, unfused) if unfused else set()
 
-    def of_step(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
+    def of_step(self, step: steps.Step) -> tuple[np.ndarray, np.ndarray]:
         reals: dict[str, np.ndarray] = {}
         bounds: dict[str, np.ndarray] = {}
         for node in (self.graph.producers[name] for name in step.nodes):
@@ -101,7 +101,7 @@ class Reference:
     def _pointwise_bound(self, node: Node, reals: Arrays, bounds: Arrays) -> np.ndarray:
         real = reals[node.name]
         bound = POINTWISE * (np.abs(real) + self._offset(node.name))
-        if node.op in ("sigmoid", "tanh", "silu", "gelu"):
+        if node.op in steps.TRANSCENDENTAL:
             bound = bound + TRANSCENDENTAL * np.maximum(np.abs(reals[node.reads[0]]), 1)
         for name in dict.fromkeys(node.reads):
             doubt = bounds.get(name, 0) + POINTWISE * (np.abs(reals[name]) + self._offset(name))
