@@ -22,8 +22,9 @@ from runtime.cuda import (
 )
 from runtime.cudnn import lowering as cudnn
 from runtime.gpu.candidates import Candidate, Launch, Problem, Refusal, Target, Unfit, attempt
+from runtime.gpu.epilogues import with_epilogues_joined
 
-LONGEST_SPAN = 3
+LONGEST_SPAN = 4
 
 
 def baseline(problem: Problem, target: Target) -> Candidate:
@@ -66,9 +67,13 @@ def _one(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
 
 
 def _several(problems: Sequence[Problem], target: Target) -> Iterator[Candidate | Refusal]:
-    yield from hopper_chain.offers(problems, target)
-    if all(map(_feeds_only, problems, problems[1:])):
-        yield from hopper_separable.offers(problems, target)
+    joined = with_epilogues_joined(problems)
+    if len(joined) == 1 and not blocks.is_thin_conv(joined[0]):
+        yield from _own(joined[0], target)
+    if len(joined) in (2, 3):
+        yield from hopper_chain.offers(joined, target)
+        if all(map(_feeds_only, joined, joined[1:])):
+            yield from hopper_separable.offers(joined, target)
     maker, conv, *rest = problems if problems[0].step.head is None else (None, *problems)
     is_thin = conv and isinstance(conv.step.head, Product) and blocks.is_thin_conv(conv)
     if not (conv and is_thin) or (maker and not _feeds_only(maker, conv)):
@@ -84,11 +89,15 @@ def _feeds_only(first: Problem, second: Problem) -> bool:
     return once and second.step.sources[:1] == (first.step.result,)
 
 
-def _specialized(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
+def _own(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
     if depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
         yield from depthwise.offers(problem, target)
     elif wgmma.is_byte_product(problem, target):
         yield from hopper_conv.offers(problem, target)
+
+
+def _specialized(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
+    yield from _own(problem, target)
     yield from cudnn.offers(problem)
 
 

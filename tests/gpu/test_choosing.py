@@ -100,11 +100,11 @@ def test_the_blocklist_bars_an_engine(tmp_path, monkeypatch):
 
 SHORTCUT = """opgraph 1
 graph g() {
-  input x: f16[8, 256, 14, 14](layout=nhwc)
+  input x: f16[8, 512, 56, 56](layout=nhwc)
   input y: f16[8, 512, 7, 7](layout=nhwc)
-  param v: f16[512, 256, 1, 1]
   param w: f16[512, 512, 3, 3]
-  output z = conv(y, w, pad=1) |> add(conv(x, v, stride=2) |> cast(dtype=f16)) |> relu
+  late = max_pool(x, window=8)
+  output z = conv(y, w, pad=1) |> add(late) |> relu
 }"""
 
 
@@ -114,9 +114,10 @@ def test_no_cudnn_engine_reads_a_residual_before_it_is_written(tmp_path, monkeyp
     batches = [inputs_for(plan, seed) for seed in range(2)]
     expected = [runtime.execute(plan, batch, "cpu")["z"].astype(np.float32) for batch in batches]
     arrays = {name: cupy.asarray(array) for name, array in batches[0].items()}
-    for _ in range(6):
+    for _ in range(10):
         engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
         out, last = engine(arrays), engine.explain()[-1]
+        assert last.backend == "cudnn"
         for call in range(8):  # the later ones replay one graph, in which the two kernels overlap
             for name, array in batches[call % 2].items():
                 arrays[name].set(array)

@@ -55,6 +55,16 @@ def separable(n, c, h, w, wide, k, stride=1, pad="1"):
     output y = requantize(c, scale=0.03, zero_point=3)"""
 
 
+def rounded_before_each_sum(body):
+    """As other quantizers write a residual block."""
+    return body.replace("|> add(", "|> requantize(scale=0.025, zero_point=9) |> add(")
+
+
+def followed(body):
+    """A sum that is an output might overwrite an input, and is not joined to a conv that reads one."""
+    return body.replace("output y =", "last =") + "\noutput y = max_pool(last, window=1)"
+
+
 def stem(n, c, h, w, k, taps):
     return f"""input x: u8[{n}, {c}, {h}, {w}](layout=nhwc)
     a = sub(x, 120.5) |> div(58) |> requantize(scale=0.019, zero_point=-14)
@@ -80,6 +90,15 @@ CASES = {
     "separable, of two": ("hopper_separable", separable(2, 32, 20, 30, None, 16)),
     "separable, of two, ragged": ("hopper_separable", separable(1, 75, 9, 11, None, 40, stride=2)),
     "separable, unpadded": ("hopper_separable", separable(2, 64, 9, 17, 384, 48, pad="0")),
+    "joined chain, ragged": (
+        "hopper_chain",
+        rounded_before_each_sum(bottleneck(3, 13, 11, 144, 192, 48, stride=2)),
+    ),
+    "joined conv, ragged": ("hopper_conv", rounded_before_each_sum(bottleneck(2, 9, 7, 40, 72, 24))),
+    "joined separable, ragged": (
+        "hopper_separable",
+        followed(rounded_before_each_sum(separable(3, 24, 13, 31, 139, 24))),
+    ),
     "stem": ("hopper_stem", stem(3, 3, 224, 224, 64, 7)),
     "stem, ragged": ("hopper_stem", stem(2, 1, 36, 43, 21, 3)),
     "blocks": ("blocks + hopper_conv", stem(2, 3, 40, 64, 32, 3)),
@@ -120,3 +139,6 @@ def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
         assert_as_on_cpu(plan, inputs, engine(inputs))
         seen |= {placement.kernel for placement in engine.explain() if placement.kernel.startswith(kernel)}
     assert seen
+    if name.startswith("joined"):
+        sums = {step.result for step in plan.steps if step.head is None}
+        assert any(len(p.steps) > 1 and sums.intersection(p.steps) for p in engine.explain())

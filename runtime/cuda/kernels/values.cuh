@@ -107,3 +107,9 @@ DEVICE int op_add(int a, int b) { return (u32)a + (u32)b; }
 DEVICE int op_sub(int a, int b) { return (u32)a - (u32)b; }
 DEVICE int op_mul(int a, int b) { return (u32)a * (u32)b; }
 DEVICE int op_max(int a, int b) { return most(a, b); }
+
+// What a later step would load if this value were stored as T, for kernels that run both.
+template <class T> DEVICE float op_stored(float a) {
+    const float values[1] = {a};
+    return Pack<T, 1>::of(values).template get<float>(0);
+}
