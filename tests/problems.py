@@ -13,7 +13,7 @@ from builder import RANGES, Builder, Grid
 
 FULL = os.environ.get("OPGRAPH_SWEEP") == "full"
 SECOND = 10_000  # seeds from here on are of SECOND_FAMILIES
-SEEDS = [*range(500 if FULL else 100), *range(SECOND, SECOND + (320 if FULL else 48))]
+SEEDS = [*range(500 if FULL else 100), *range(SECOND, SECOND + (400 if FULL else 60))]
 
 
 def quantized(seed):
@@ -650,7 +650,26 @@ def clamps(b):
     b.output(y)
 
 
-SECOND_FAMILIES = (sliced, padded, padded_conv, nearest, interpolated, mean, u_net, clamps)
+def bottleneck(b):
+    """The end of a ResNet block and the start of the next, which one kernel may span."""
+    x = layer(b, activation(b, [batch(b), 16, *pixels(b, 2)]), b.pick(32, 64), 1)
+    y, size = layer(b, x, b.pick(32, 64)), b.pick(64, 128)
+    y = layer(b, y, size, 1, residual=x if size == x.shape[1] else layer(b, x, size, 1))
+    b.output(layer(b, layer(b, y, b.pick(32, 64), 1), 16))
+
+
+def inverted_residual(b):
+    """A MobileNetV2 block, which one kernel may span."""
+    size, inner, stride = b.pick(16, 24, 32), b.pick(32, 96, 144), b.pick(1, 1, 2)
+    x = layer(b, activation(b, [batch(b), 16, *pixels(b, 2)]), size, 1)
+    y = layer(b, layer(b, x, inner, 1), inner, 3, stride, groups=inner)
+    b.output(layer(b, layer(b, y, size, 1, residual=x if stride == 1 else None), 16))
+
+
+SECOND_FAMILIES = (
+    *(sliced, padded, padded_conv, nearest, interpolated, mean, u_net, clamps),
+    *(bottleneck, inverted_residual),
+)
 FAMILIES = (
     *(conv_plain, conv_aligned, conv_odd, conv_1d_3d, conv_grouped, depthwise_plain, depthwise, transposed),
     *(gradient, linear, matmul, unscaled, max_pool, avg_pool, binary, unary, concat, moves, chain, stem),

@@ -123,10 +123,11 @@ def test_the_references_name_every_command_and_public_name():
     assert {*opgraph.__all__, *runtime.__all__, *methods} <= set(re.findall(r"[`.](\w+)", rows))
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if name != "README.md"])
+@pytest.mark.parametrize("name", PAGES)
 def test_links_to_files_lead_to_them(name):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", re.sub("`[^`]*`", "", BLOCK.sub("", PAGES[name])))
-    assert [target for target in targets if not (ROOT / "docs" / target).exists()] == []
+    folder = ROOT if name == "README.md" else ROOT / "docs"
+    assert [target for target in targets if not (folder / target).exists()] == []
 
 
 def test_links_to_sections_lead_to_them():
