@@ -77,15 +77,15 @@ def fill(address: int, byte: int, nbytes: int, stream: Any) -> None:
 
 def wrap(memory: Any, offset: int, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """An array on `memory`. The offset and strides count bytes."""
-    return cupy.ndarray(tuple(shape), held_as(dtype), memory + offset, tuple(strides))
+    return cupy.ndarray(tuple(shape), _held_as(dtype), memory + offset, tuple(strides))
 
 
 def empty(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], nbytes: int) -> Any:
-    return cupy.ndarray(shape, held_as(dtype), cupy.cuda.alloc(nbytes), strides)
+    return cupy.ndarray(shape, _held_as(dtype), cupy.cuda.alloc(nbytes), strides)
 
 
 @functools.cache
-def held_as(dtype: np.dtype) -> np.dtype:
+def _held_as(dtype: np.dtype) -> np.dtype:
     """CuPy has no float8, so f8 is held as its bytes."""
     return np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype
 
@@ -95,11 +95,12 @@ def bits(array: Any) -> Any:
     return array.view(f"u{array.itemsize}")
 
 
-def to_device(array: np.ndarray) -> Any:
-    """A copy with the same order of axes in memory."""
+def to_device(array: np.ndarray, send: Callable[[np.ndarray], Any] | None = None) -> Any:
+    """A copy with the same order of axes in memory. `send` gives a row-major copy on the GPU."""
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    copy = cupy.asarray(np.asarray(bits(array).transpose(order), order="C"))
-    return copy.transpose(np.argsort(order).tolist()).view(held_as(array.dtype))
+    source = bits(array).transpose(order)
+    copy = send(source) if send else cupy.asarray(np.asarray(source, order="C"))
+    return copy.transpose(np.argsort(order).tolist()).view(_held_as(array.dtype))
 
 
 def to_host(array: Any, dtype: np.dtype) -> np.ndarray:

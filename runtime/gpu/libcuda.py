@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 
 from opgraph.errors import Error
-from runtime.cuda.launch import TensorMap
+
+if TYPE_CHECKING:
+    from runtime.cuda.launch import TensorMap
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class Transfer:
         self._done: Any = None
         try:
             with copies:
-                arrays = [self._send(array, copies) for array in inputs]
+                arrays = [driver.to_device(array, self._send) for array in inputs]
             if copies is not work:
                 work.wait_event(copies.record())
             with work:
@@ -53,10 +53,8 @@ class Transfer:
         self._done.synchronize()
         return self._results
 
-    def _send(self, array: np.ndarray, stream: Any) -> Any:
-        """The copy has the same order of axes in memory."""
-        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-        source = driver.bits(array).transpose(order)
+    def _send(self, source: np.ndarray) -> Any:
+        stream = driver.current_stream()
         staged, copy = _pinned(source.shape, source.dtype), cupy.empty(source.shape, source.dtype)
         staged[...] = source
         self._held += [staged, copy]
@@ -64,7 +62,7 @@ class Transfer:
             cupy.cuda.runtime.memcpyAsync(
                 copy.data.ptr, staged.ctypes.data, staged.nbytes, TO_DEVICE, stream.ptr
             )
-        return copy.transpose(np.argsort(order).tolist()).view(driver.held_as(array.dtype))
+        return copy
 
     def _fetch(self, array: Any, stream: Any) -> np.ndarray:
         dense = driver.bits(array) if array.flags.c_contiguous else driver.bits(array).copy(order="C")
