@@ -6,6 +6,7 @@ import ctypes
 import functools
 import logging
 import os
+import tempfile
 from importlib import metadata
 
 from opgraph.errors import Error, did_you_mean
@@ -26,6 +27,7 @@ def gpu_fault() -> str | None:
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     extra = f"cuda{min(max(version.value // 1000, 12), 13)}"
+    spare_cupy_a_read_only_home()
     try:
         from runtime.gpu.driver import current_target
 
@@ -36,6 +38,17 @@ def gpu_fault() -> str | None:
     if target.capability < 80:
         return f"{target.name} has compute capability {target.capability / 10}, and opgraph needs 8.0"
     return None
+
+
+def spare_cupy_a_read_only_home() -> None:
+    """CuPy 14 fails to import, or later to compile, if it cannot write its own cache of kernels."""
+    if "CUPY_CACHE_DIR" in os.environ:
+        return
+    try:
+        os.makedirs(folder := os.path.expanduser("~/.cupy/kernel_cache"), exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # the folder named here need only exist: nothing is read from it or written to it
+        os.environ.update(CUPY_CACHE_DIR=os.path.abspath(os.sep), CUPY_CACHE_IN_MEMORY="1")
 
 
 def resolve(device: str) -> str:

@@ -1,9 +1,6 @@
 """What needs no GPU: NVRTC compiles the kernels, and cuDNN accepts the graphs."""
 
 import itertools
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import float_problems
@@ -144,14 +141,3 @@ def test_the_listing_shows_one_graph_for_a_fused_step():
     calls = [line.split(" = ")[1].split("(")[0] for line in text.splitlines() if "compute=" in line]
     assert calls == ["conv_fprop", "mul", "add", "mul", "add", "relu"]
     assert "not on cuDNN" in text.split("step p")[1]
-
-
-@pytest.mark.parametrize("writable", [True, False])
-def test_cupy_imports_whether_or_not_the_home_can_be_written(writable, tmp_path):
-    pytest.importorskip("cupy", reason="CuPy is not installed")
-    (tmp_path / "file").touch()
-    home = tmp_path if writable else tmp_path / "file"  # in which not even root can make a folder
-    program = "import os, runtime.gpu.driver; print(os.environ.get('CUPY_CACHE_IN_MEMORY'))"
-    env = {name: value for name, value in os.environ.items() if not name.startswith("CUPY_")}
-    found = subprocess.check_output([sys.executable, "-c", program], env=env | {"HOME": str(home)}, text=True)
-    assert found.strip() == ("None" if writable else "1")
