@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import problems
+import pytest
 from builder import Builder, Grid
 from problems import FULL, SECOND, aligned, batch, grouping, pixels, requantized, sliding, width
 
@@ -15,6 +16,7 @@ SEEDS = [*range(200 if FULL else 60), *range(SECOND, SECOND + (120 if FULL else 
 
 
 def inexact(seed):
+    pytest.importorskip("torch", reason="PyTorch is the reference for float graphs, and is not installed")
     import torch_oracle
 
     lap, family = problems.turn_of(seed, FAMILIES, SECOND_FAMILIES)

@@ -9,7 +9,6 @@ SEEDS = [pytest.param(s, id=f"{float_problems.family_of(s).__name__}-{s}") for s
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_within_tolerance_of_pytorch(seed, backend):
-    pytest.importorskip("torch", reason="PyTorch is the reference for float graphs, and is not installed")
     problem = float_problems.inexact(seed)
     plan = judge.compiled(problem)
     outputs = judge.logical_outputs(problem, backend.engine(plan)(problem.inputs))

@@ -34,12 +34,10 @@ def test_against_the_oracle(seed):
 
 @pytest.mark.parametrize("seed", float_problems.SEEDS)
 def test_against_pytorch(seed):
-    pytest.importorskip("torch", reason=_NO_TORCH)
     assert_meanings_agree(float_problems.inexact(seed))
 
 
 def test_the_problems_cover_every_op():
-    pytest.importorskip("torch", reason=_NO_TORCH)
     made = [*map(problems.quantized, problems.SEEDS), *map(float_problems.inexact, float_problems.SEEDS)]
     assert {value.op for problem in made for value in problem.values} - {None} == OPS.keys()
 
@@ -67,7 +65,6 @@ def test_the_judge_sees_one_grid_step_in_one_element(seed):
 
 @pytest.mark.parametrize(("lap", "change"), [(0, 2**-11), (1, 2**-8), (2, 2**-5)], ids=["f32", "f16", "bf16"])
 def test_the_judge_sees_a_few_lost_bits(lap, change):
-    pytest.importorskip("torch", reason=_NO_TORCH)
     problem = float_problems.inexact(lap * len(float_problems.FAMILIES))
     plan = judge.compiled(problem)
     results = {

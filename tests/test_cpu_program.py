@@ -40,7 +40,6 @@ def test_pieces_change_no_byte(seed, request):
 
 @pytest.mark.parametrize("seed", float_problems.SEEDS[: len(float_problems.SEEDS) // 3])
 def test_float_steps_in_pieces(seed, small_pieces):
-    pytest.importorskip("torch", reason="PyTorch is the reference for float graphs, and is not installed")
     problem = float_problems.inexact(seed)
     plan = judge.compiled(problem)
     judge.assert_right(problem, plan, judge.every_step(problem, plan), exact=False)

@@ -54,7 +54,6 @@ def test_a_random_quantized_graph(seed):
 # The quantized problems have the gradients, whose oracle takes PyTorch many seconds to load.
 @pytest.mark.parametrize("seed", seeds(float_problems, but=("input_grad", "weight_grad")))
 def test_a_random_float_graph(seed):
-    pytest.importorskip("torch", reason="float problems are made with PyTorch, which is not installed")
     problem = float_problems.inexact(seed)
     model, ours = exported(bind(opgraph.parse(problem.text), problem.weights), problem.inputs)
     assert_agree(on_cpu(from_model(model), problem.inputs), ours)
