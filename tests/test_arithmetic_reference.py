@@ -11,8 +11,6 @@ import opgraph
 from opgraph.ops import OPS
 from opgraph.reference import real_result
 
-_NO_TORCH = "PyTorch is the reference for float graphs, and is not installed"
-
 
 def assert_meanings_agree(problem):
     graph, reals = opgraph.parse(problem.text), {value.name: value.real for value in problem.values}
