@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from opgraph.ops.record import Attribute, Call, Op, Refusal
+from opgraph.ops.scales import ONE_SCALE_HINT, kept
 from opgraph.sizes import Shape, product, show
 from opgraph.types import TensorType
 
@@ -19,7 +20,7 @@ def _reshaped(x: TensorType, shape: Shape) -> TensorType:
         if size == x.shape[x.axis] and product(shape[:axis]) == product(x.shape[: x.axis]):
             return replace(x, shape=shape, axis=axis)
     message = f"the scale is on axis {x.axis} of {show(x.shape)}, which {show(shape)} does not keep"
-    raise Refusal(message, 0, "requantize to one scale first")
+    raise Refusal(message, 0, ONE_SCALE_HINT)
 
 
 def _flatten_rule(call: Call) -> TensorType:
@@ -64,11 +65,7 @@ def _concat_rule(call: Call) -> TensorType:
     like = call.settings["stored"] = len({replace(x, shape=()) for x in call.operands}) == 1
     if not like:
         return call.result(shape)
-    if first.axis == axis and len(call.operands) > 1:
-        raise Refusal(
-            f"cannot keep a scale on axis {axis}, which it joins", 0, "requantize to one scale first"
-        )
-    return replace(first, shape=shape)
+    return kept(first, shape, [axis] if len(call.operands) > 1 else [], "joins")
 
 
 OPS = (

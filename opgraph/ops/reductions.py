@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from opgraph.ops.record import Attribute, Call, Op, Refusal, Settings
-from opgraph.ops.scales import count
+from opgraph.ops.scales import count, kept
 from opgraph.ops.sliding import per_axis, read_slide, slid_sizes, spatial_rank, taps
 from opgraph.sizes import Shape, product
 from opgraph.types import TensorType
@@ -26,12 +26,8 @@ def _pooled_shape(call: Call) -> Shape:
 
 
 def _max_pool_rule(call: Call) -> TensorType:
-    x, shape = call.operands[0], _pooled_shape(call)
-    if x.axis is not None and x.axis >= 2:
-        raise Refusal(
-            f"cannot keep a scale on axis {x.axis}, which it pools", 0, "requantize to one scale first"
-        )
-    return replace(x, shape=shape)
+    x = call.operands[0]
+    return kept(x, _pooled_shape(call), range(2, x.rank), "pools")
 
 
 def _mean_result(call: Call, shape: Shape) -> TensorType:

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
 from opgraph.ops.record import Attribute, Call, Op, Refusal, Settings
-from opgraph.ops.scales import count
+from opgraph.ops.scales import ONE_SCALE_HINT, count, kept
 from opgraph.ops.sliding import per_axis, spatial_rank
 from opgraph.sampling import resized_line
 from opgraph.sizes import Shape, Size, show
 from opgraph.types import MAX_ELEMENTS, TensorType
-
-
-def _kept(x: TensorType, shape: Shape, changed: Collection[int], verb: str) -> TensorType:
-    if x.axis in changed:
-        message = f"cannot keep a scale on axis {x.axis}, which it {verb}"
-        raise Refusal(message, 0, "requantize to one scale first")
-    return replace(x, shape=shape)
 
 
 def _ordered(call: Call, a: Size, b: Size, axis: int) -> tuple[Size, Size]:
@@ -66,7 +57,7 @@ def _slice_rule(call: Call) -> TensorType:
         steps[axis] = 1 if shape[axis] in (0, 1) else bounds[-1]
     given["firsts"], given["steps"] = tuple(firsts), tuple(steps)
     changed = [a for a in range(x.rank) if (steps[a], shape[a]) != (1, x.shape[a])]
-    return _kept(x, tuple(shape), changed, "cuts")
+    return kept(x, tuple(shape), changed, "cuts")
 
 
 def _slice(settings: Settings, shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
@@ -83,7 +74,7 @@ def _pad_rule(call: Call) -> TensorType:
         raise Refusal(f"pad must list a [before, after] pair for each of x's {x.rank} axes", "pad")
     changed = [axis for axis in range(x.rank) if any(pads[axis])]
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True))
-    result = _kept(x, shape, changed, "pads")
+    result = kept(x, shape, changed, "pads")
     if given["mode"] != "constant":
         if given["value"]:
             raise Refusal(f"value goes with mode=constant, not mode={given['mode']}", "value")
@@ -91,7 +82,7 @@ def _pad_rule(call: Call) -> TensorType:
             call.at_least(x.shape[axis], 1, f"axis {axis} is empty, so mode={given['mode']} has no values")
     elif x.axis is not None and (given["value"] or count(call, "zero_point", x.zero_point) != 1):
         message = f"{given['value']:g} is not one stored value all along axis {x.axis}"
-        raise Refusal(message, 0, "requantize to one scale first")
+        raise Refusal(message, 0, ONE_SCALE_HINT)
     return result
 
 
@@ -135,7 +126,7 @@ def _resize_rule(call: Call) -> TensorType:
         call.at_least(before, 1, f"spatial axis {axis} is empty")
         call.at_least(after, 1, f"spatial axis {axis} would be left with no pixels")
     if call.settings["mode"] == "nearest":
-        return _kept(x, x.shape[:2] + sizes, range(2, x.rank), "resizes")
+        return kept(x, x.shape[:2] + sizes, range(2, x.rank), "resizes")
     call.settings["rounding"] = None
     call.settings["stored"] = x.axis in (None, 0, 1)
     return call.result(x.shape[:2] + sizes)

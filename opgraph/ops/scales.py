@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from opgraph.errors import did_you_mean
 from opgraph.ops.record import Call, Refusal
-from opgraph.sizes import Size, product
+from opgraph.sizes import Shape, Size, product
 from opgraph.types import FLOATS, INTEGERS, LIMITS, SCALABLE, TensorType
+
+ONE_SCALE_HINT = "requantize to one scale first"
 
 
 def checked_grid(call: Call, type: TensorType) -> TensorType:
@@ -44,6 +47,13 @@ def checked_grid(call: Call, type: TensorType) -> TensorType:
         call.same(elements, type.shape[axis], f"{key} has {{0}} elements but axis {axis} has {{1}}", key)
     per_tensor = axis is None or set(counts.values()) == {1}
     return replace(type, scale=scale, zero_point=zero_point, axis=None if per_tensor else axis % type.rank)  # type: ignore[operator]
+
+
+def kept(x: TensorType, shape: Shape, changed: Collection[int], verb: str) -> TensorType:
+    """The first operand's type `x` in a new shape. Refuses a scale on one of the `changed` axes."""
+    if x.axis in changed:
+        raise Refusal(f"cannot keep a scale on axis {x.axis}, which it {verb}", 0, ONE_SCALE_HINT)
+    return replace(x, shape=shape)
 
 
 def count(call: Call, key: str, value: Any) -> Size:
