@@ -1,13 +1,11 @@
 """Holds a problem's results to the promises and tolerances in docs/arithmetic.md."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 from builder import DTYPES, PRODUCTS, Value
 
 import opgraph
-from opgraph.plan import Port
+from opgraph.probes import exposed
 from runtime.cpu import Program
 
 TIE = 1e-3  # of a grid step
@@ -33,12 +31,11 @@ def logical_outputs(problem, outputs):
 
 def every_step(problem, plan):
     """Each step's result on the CPU, by name, stored as the graph declares it."""
-    opened = replace(plan, outputs=tuple(Port(step.result, step.result) for step in plan.steps))
     inputs = {
         port.tensor: np.moveaxis(problem.inputs[port.name], -1, 1) if port.nhwc else problem.inputs[port.name]
         for port in plan.inputs
     }
-    results = Program(opened).run(inputs, {**plan.dims, **problem.sizes})
+    results = Program(exposed(plan)).run(inputs, {**plan.dims, **problem.sizes})
     for value in problem.values:  # the compiler keeps inner u8 values as i8, less 128
         if value.name in results and value.grid.dtype == "u8" and results[value.name].dtype == np.int8:
             results[value.name] = results[value.name].view(np.uint8) ^ 128

@@ -14,12 +14,11 @@ from opgraph.reference import real_result
 
 def assert_meanings_agree(problem):
     graph, reals = opgraph.parse(problem.text), {value.name: value.real for value in problem.values}
-    nodes = {node.name: node for node in graph.nodes}
     for value in problem.values:
         if value.op:
             operands = [o.real if isinstance(o, Value) else o for o in value.operands]
             expected = problem.meanings[value.op](*operands, **value.settings)
-            got = real_result(graph, nodes[value.name], reals, problem.sizes)
+            got = real_result(graph, graph.producers[value.name], reals, problem.sizes)
             assert (got.shape, graph.types[value.name].dtype) == (value.shape, value.grid.dtype), problem.text
             slack = 1e-11 * np.abs(expected).max(initial=1)
             np.testing.assert_allclose(got, expected, rtol=0, atol=slack, err_msg=problem.text)

@@ -326,8 +326,7 @@ def test_the_graph_checks_after_every_pass_and_a_second_round_changes_nothing(na
 
 
 def fused(plan):
-    op_of = {node.name: node.op for node in plan.graph.nodes}
-    return [" ".join(op_of[name] for name in step.nodes) for step in plan.steps]
+    return [" ".join(plan.graph.producers[name].op for name in step.nodes) for step in plan.steps]
 
 
 @pytest.mark.parametrize(
