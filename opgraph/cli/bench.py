@@ -3,43 +3,30 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 from typing import Any
 
 import click
 
-from opgraph.cli.loading import build_engine, load_plan
-from opgraph.cli.options import (
-    engine_options,
-    gpu_code_option,
-    graph_argument,
-    input_options,
-    json_option,
-    weight_options,
-)
+from opgraph.cli.loading import PlanSource, build_engine
+from opgraph.cli.options import engine_options, input_options, json_option, plan_source
 from opgraph.cli.terminal import duration, say, say_json
 
 SECONDS = 1.0  # how long to measure when the number of calls is not given
 
 
 @click.command(short_help="Measure latency and throughput.")
-@graph_argument
 @input_options
 @click.option(
     "--repeats", type=click.IntRange(1), metavar="N", help="Calls to time. Default: a second's worth."
 )
-@weight_options
-@gpu_code_option
+@plan_source
 @engine_options()
 @json_option
 def bench(
-    source: Path,
+    source: PlanSource,
     given: tuple[str, ...],
     seed: int,
     repeats: int | None,
-    weights: Path | None,
-    dims: dict[str, int],
-    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -51,7 +38,7 @@ def bench(
 
     from opgraph.feed import open_feed
 
-    plan = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code).plan
+    plan = source.load("without a file", seed).plan
     feed = open_feed(plan, given, seed)
     inputs = feed.first()
     plan = feed.plan_for(inputs)

@@ -7,15 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, compiled_graph, has_weights, load_plan, read_graph
-from opgraph.cli.options import (
-    PATH,
-    engine_options,
-    gpu_code_option,
-    graph_argument,
-    json_option,
-    weight_options,
-)
+from opgraph.cli.loading import PlanSource, build_engine, compiled_graph, has_weights, read_graph
+from opgraph.cli.options import PATH, engine_options, json_option, plan_source
 from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.targets import check_target
 from opgraph.cli.terminal import counted, note, say, say_json
@@ -27,24 +20,19 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Print a graph's fused steps, or save its plan.")
-@graph_argument
 @click.option("-o", "--output", type=PATH, help="Write the plan, with its weights, to an .ogp file.")
 @click.option(
     "--emit",
     type=click.Choice(["ir", "plan", "cudnn"]),
     help="Print the graph after the passes, each step's formula, or each step's cuDNN graph.",
 )
-@weight_options
-@gpu_code_option
+@plan_source
 @engine_options(tune=False)
 @json_option
 def compile(
-    source: Path,
+    source: PlanSource,
     output: Path | None,
     emit: str | None,
-    weights: Path | None,
-    dims: dict[str, int],
-    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -57,10 +45,11 @@ def compile(
 
     if output:
         check_target(output, (".ogp",), [])
-        if not (is_plan(source) or is_onnx(source) or has_weights(read_graph(source, dims), weights)):
+        path = source.path
+        if not (is_plan(path) or is_onnx(path) or has_weights(read_graph(path, source.dims), source.weights)):
             hint = "give them with --weights, or leave out -o to see the steps"
-            raise Error("has no weights, and a plan file holds them", Place(str(source)), hint)
-    loaded = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code)
+            raise Error("has no weights, and a plan file holds them", Place(str(path)), hint)
+    loaded = source.load("without a file")
     plan, stand_ins = loaded.plan, loaded.stand_ins
     listing = _listing(plan, emit) if emit else None
     # A listing is for reading, and is not worth the wait for kernels that nobody keeps.

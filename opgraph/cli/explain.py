@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, load_plan
-from opgraph.cli.options import engine_options, gpu_code_option, graph_argument, json_option, weight_options
+from opgraph.cli.loading import PlanSource, build_engine
+from opgraph.cli.options import engine_options, json_option, plan_source
 from opgraph.cli.terminal import counted, duration, say, say_json
 
 if TYPE_CHECKING:
@@ -16,23 +15,14 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Say how each step is cut, and what runs it.")
-@graph_argument
-@weight_options
-@gpu_code_option
+@plan_source
 @engine_options()
 @json_option
-def explain(
-    source: Path,
-    weights: Path | None,
-    dims: dict[str, int],
-    gpu_code: bool,
-    options: dict[str, Any],
-    as_json: bool,
-) -> None:
+def explain(source: PlanSource, options: dict[str, Any], as_json: bool) -> None:
     """Says what each step fuses, why it ends there, and which kernel runs it."""
     from opgraph.plantext import step_summary
 
-    plan = load_plan(source, weights, dims, "without a file", gpu_code=gpu_code).plan
+    plan = source.load("without a file").plan
     engine = build_engine(plan, options)
     kernels: dict[str, list[dict[str, Any]]] = {step.result: [] for step in plan.steps}
     for placement in engine.explain():

@@ -31,6 +31,22 @@ class Loaded:
     stand_ins: list[str]
 
 
+@dataclass(frozen=True)
+class PlanSource:
+    """Where a command that builds an engine gets its plan."""
+
+    path: Path
+    weights: Path | None
+    dims: Mapping[str, int]
+    gpu_code: bool
+
+    def load(self, stand_ins: StandIns, seed: int = 0) -> Loaded:
+        loaded = load_plan(self.path, self.weights, self.dims, stand_ins, seed)
+        if not self.gpu_code:
+            loaded.plan.cache.clear()
+        return loaded
+
+
 def locate(source: Path) -> Path:
     """`source`, or the shipped example of that name if there is no such file."""
     if source.parts[:1] == ("graphs",) and not os.path.lexists(source):
@@ -68,18 +84,11 @@ def note_lost_weights(graph: Graph, weights: Path | None) -> None:
 
 
 def load_plan(
-    source: Path,
-    weights: Path | None,
-    dims: Mapping[str, int],
-    stand_ins: StandIns = "never",
-    seed: int = 0,
-    gpu_code: bool = True,
+    source: Path, weights: Path | None, dims: Mapping[str, int], stand_ins: StandIns = "never", seed: int = 0
 ) -> Loaded:
     """`stand_ins` says when random values may take the place of weights."""
     if is_plan(source):
         plan = opgraph.compile(source, weights, dims)
-        if not gpu_code:
-            plan.cache.clear()
         return Loaded(plan, plan.graph, [])
     from opgraph.weights import bind, gather, missing, random_weights
 

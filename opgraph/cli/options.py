@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import click
 
+from opgraph.cli.loading import PlanSource
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)  # a bad file is no wrong call, so its reader reports it
 
@@ -53,13 +55,6 @@ verbose_option = click.option(
     "-v", "--verbose", is_flag=True, expose_value=False, callback=_log, help="Log each choice to stderr."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as one JSON document.")
-gpu_code_option = click.option(
-    "--no-gpu-code",
-    "gpu_code",
-    is_flag=True,
-    callback=lambda _, __, given: not given,
-    help="Drop the GPU code that a plan file carries, and build it here.",
-)
 device_option = click.option(
     "--device",
     type=click.Choice(["auto", "cpu", "cuda"]),
@@ -106,6 +101,21 @@ _build_options = _stacked(
         "--max-workspace", metavar="BYTES", callback=_bytes, help="A limit on scratch memory, such as 512M."
     ),
 )
+
+
+def plan_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds GRAPH and the options for loading it, and passes them to the command together as `source`."""
+    gpu_code_option = click.option(
+        "--no-gpu-code", is_flag=True, help="Drop the GPU code that a plan file carries, and build it here."
+    )
+
+    @functools.wraps(command)
+    def gathered(
+        source: Path, weights: Path | None, dims: dict[str, int], no_gpu_code: bool, **rest: Any
+    ) -> None:
+        command(source=PlanSource(source, weights, dims, gpu_code=not no_gpu_code), **rest)
+
+    return _stacked(graph_argument, weight_options, gpu_code_option)(gathered)
 
 
 def engine_options(tune: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -9,16 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, load_plan, locate
-from opgraph.cli.options import (
-    PATH,
-    engine_options,
-    gpu_code_option,
-    graph_argument,
-    input_options,
-    json_option,
-    weight_options,
-)
+from opgraph.cli.loading import PlanSource, build_engine, locate
+from opgraph.cli.options import PATH, engine_options, input_options, json_option, plan_source
 from opgraph.cli.targets import check_target
 from opgraph.cli.terminal import duration, note, say, say_json, say_table
 from opgraph.files import replacing
@@ -31,23 +23,18 @@ SECONDS = 0.5  # how long to measure calls, and then steps, when the number of c
 
 
 @click.command(short_help="Time each step, and compare it with its roofline.")
-@graph_argument
 @input_options
 @click.option("--trace", type=PATH, metavar="FILE", help="Also write a .json trace for Perfetto.")
 @click.option("--repeats", type=click.IntRange(1), metavar="N", help="Calls to time. Default: 3 to 100.")
-@weight_options
-@gpu_code_option
+@plan_source
 @engine_options()
 @json_option
 def profile(
-    source: Path,
+    source: PlanSource,
     given: tuple[str, ...],
     seed: int,
     trace: Path | None,
     repeats: int | None,
-    weights: Path | None,
-    dims: dict[str, int],
-    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -58,8 +45,8 @@ def profile(
     from opgraph.feed import open_feed
 
     if trace:
-        check_target(trace, (".json",), [locate(source), weights], "--trace")
-    plan = load_plan(source, weights, dims, "without a file", seed, gpu_code=gpu_code).plan
+        check_target(trace, (".json",), [locate(source.path), source.weights], "--trace")
+    plan = source.load("without a file", seed).plan
     feed = open_feed(plan, given, seed)
     inputs = feed.first()
     report = _measure(build_engine(feed.plan_for(inputs), options), inputs, repeats, options["allow_tf32"])

@@ -9,16 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import build_engine, load_plan, weights_file
-from opgraph.cli.options import (
-    PATH,
-    engine_options,
-    gpu_code_option,
-    graph_argument,
-    input_options,
-    json_option,
-    weight_options,
-)
+from opgraph.cli.loading import PlanSource, build_engine, weights_file
+from opgraph.cli.options import PATH, engine_options, input_options, json_option, plan_source
 from opgraph.cli.targets import check_target, data_paths
 from opgraph.cli.terminal import progress, say, say_json, say_table
 from opgraph.errors import Error
@@ -32,25 +24,20 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Run a graph on arrays or photos.")
-@graph_argument
 @input_options
 @click.option("--random", is_flag=True, help="Fill missing inputs and weights with seeded values.")
 @click.option("--top", type=click.IntRange(1), metavar="K", help="Print each sample's K best classes.")
 @click.option("-o", "--output", type=PATH, help="Write the outputs to an .npz or .safetensors file.")
-@weight_options
-@gpu_code_option
+@plan_source
 @engine_options()
 @json_option
 def run(
-    source: Path,
+    source: PlanSource,
     given: tuple[str, ...],
     seed: int,
     random: bool,
     top: int | None,
     output: Path | None,
-    weights: Path | None,
-    dims: dict[str, int],
-    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -61,9 +48,9 @@ def run(
     from opgraph.arrayfiles import write_arrays
     from opgraph.feed import open_feed
 
-    plan = load_plan(source, weights, dims, "always" if random else "never", seed, gpu_code=gpu_code).plan
+    plan = source.load("always" if random else "never", seed).plan
     if output:
-        read = [weights_file(plan.graph, weights), *data_paths(given)]
+        read = [weights_file(plan.graph, source.weights), *data_paths(given)]
         check_target(output, (".npz", ".safetensors"), read)
     scores = _scores_port(plan) if top else None
     feed = open_feed(plan, given, seed if random else None)

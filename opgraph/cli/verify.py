@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from opgraph.cli.loading import load_plan
-from opgraph.cli.options import (
-    PATH,
-    engine_options,
-    gpu_code_option,
-    graph_argument,
-    input_options,
-    json_option,
-    weight_options,
-)
+from opgraph.cli.loading import PlanSource
+from opgraph.cli.options import PATH, engine_options, input_options, json_option, plan_source
 from opgraph.cli.terminal import counted, note, say, say_json, say_table
 from opgraph.errors import did_you_mean, printable
 from opgraph.files import is_onnx
@@ -30,7 +22,6 @@ MIN_SNR = 15.0
 
 
 @click.command(short_help="Find where a run parts from real-number arithmetic or another run.")
-@graph_argument
 @click.option(
     "--against",
     metavar="WHAT",
@@ -46,20 +37,16 @@ MIN_SNR = 15.0
     help=f"Against a float graph, the least signal-to-noise ratio that passes. Default: {MIN_SNR:g}.",
 )
 @input_options
-@weight_options
-@gpu_code_option
+@plan_source
 @engine_options()
 @json_option
 def verify(
-    source: Path,
+    source: PlanSource,
     against: str | None,
     float_weights: Path | None,
     min_snr: float | None,
     given: tuple[str, ...],
     seed: int,
-    weights: Path | None,
-    dims: dict[str, int],
-    gpu_code: bool,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -71,7 +58,7 @@ def verify(
     from opgraph.cli import comparisons
     from opgraph.feed import open_feed
 
-    against = against or ("onnxruntime" if is_onnx(source) else "reference")
+    against = against or ("onnxruntime" if is_onnx(source.path) else "reference")
     if against not in RUNS and not Path(against).suffix:
         message = (
             f"{against!r} is not {', '.join(RUNS)} or a graph's file; {did_you_mean(against, RUNS) or ''}"
@@ -84,9 +71,7 @@ def verify(
             "--against a float graph needs --input: the grids fit real data, not random values"
         )
 
-    loaded = load_plan(
-        source, weights, dims, "without a file" if against in RUNS else "never", seed, gpu_code
-    )
+    loaded = source.load("without a file" if against in RUNS else "never", seed)
     feed = open_feed(loaded.plan, given, seed)
     if feed.labels and feed.count > feed.batch_size:
         note(f"checking one batch: the first {feed.batch_size} of {feed.count} photos")
@@ -97,7 +82,7 @@ def verify(
     elif against == "cpu":
         found = comparisons.against_cpu(ours)
     elif against == "onnxruntime":
-        found = comparisons.against_onnx_runtime(ours, source, loaded.written, weights)
+        found = comparisons.against_onnx_runtime(ours, source.path, loaded.written, source.weights)
     else:
         found = comparisons.against_float(
             ours, Path(against), float_weights, MIN_SNR if min_snr is None else min_snr
