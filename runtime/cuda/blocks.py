@@ -39,7 +39,7 @@ def blocked(problem: Problem, maker: Problem | None = None) -> tuple[Launch, Pro
     (_, channels, height, width), (filters, _, taps_h, taps_w) = x.shape, w.shape
     stride_h, stride_w = head.slide.stride
     outputs = [view.permuted(LAST) for view in (result, *problem.operands)]
-    adjacent = all(v.strides[2] == filters * v.strides[3] or _is_per_channel(v) for v in outputs)
+    adjacent = all(v.strides[2] == filters * v.strides[3] or v.is_constant_row for v in outputs)
     widths = [n for n in (8, 4, 2) if adjacent and result.shape[3] % n == 0 and n * filters <= 256]
     depth = 1 << (channels - 1).bit_length()
     across = next((n for n in widths if stride_h * stride_w * n * depth <= 64), 1)
@@ -68,7 +68,7 @@ def blocked(problem: Problem, maker: Problem | None = None) -> tuple[Launch, Pro
     def widened(view: View) -> View:
         view = view.permuted(LAST)
         wide = (*view.shape[:2], view.shape[2] // across, across * filters)
-        if across > 1 and _is_per_channel(view):
+        if across > 1 and view.is_constant_row:
             row = view.strided([filters], view.strides[3:])
             view = repacked(row, "tiled", wide[3:], lambda values: np.tile(values, across)).broadcast(wide)
         elif across > 1:
@@ -83,7 +83,3 @@ def blocked(problem: Problem, maker: Problem | None = None) -> tuple[Launch, Pro
         sources=(image.permuted(inverse(LAST)), weights.permuted(inverse(LAST))),
     )
     return source.launch_threads(math.prod(work)), conv
-
-
-def _is_per_channel(view: View) -> bool:
-    return view.is_constant and math.prod(view.unbroadcast().shape[:-1]) == 1

@@ -239,8 +239,7 @@ def _launches(conv: _Conv, tiling: _Tiling, target: Target) -> list[Launch]:
         source.define(
             **{f"{key}_{letter}": v for key, v in (values | {"DILATION": conv.dilation[axis]}).items()}
         )
-    fixed = [view for view in outputs.operands if math.prod(view.unbroadcast().shape[:-1]) == 1]
-    source.define(CONSTANT_OPERANDS=all(view.is_constant for view in fixed))
+    source.define(CONSTANT_OPERANDS=wgmma.has_constant_table(outputs.operands))
     source.formula(outputs)
     threads = 160 if consumers == 1 else 128 * (consumers + 1)
     return [*conv.staging, source.launch(blocks, threads, tiling.shared)]

@@ -61,7 +61,7 @@ def _is_small_depthwise(problem: Problem, target: Target) -> bool:
 
 def _stays_in_registers(problem: Problem) -> bool:
     is_bytes = problem.result.dtype == "i8" and not problem.step.integer
-    return is_bytes and not wgmma.varying(problem) and wgmma.has_constant_table(problem)
+    return is_bytes and all(wgmma.in_2d(view).is_constant_row for view in problem.operands)
 
 
 def _blocks(middle: Problem, tiling: _Tiling) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -58,7 +57,7 @@ def _fits(conv: Problem, pool: Problem) -> bool:
 def _never_falls(conv: Problem) -> bool:
     """Whether a larger sum never gives a smaller result, so that the largest sum gives the largest."""
     constants = {f"a{index}": view for index, view in enumerate(conv.reshape_outputs(wgmma.in_2d).operands)}
-    if not all(v.is_constant and math.prod(v.unbroadcast().shape[:-1]) == 1 for v in constants.values()):
+    if not all(v.is_constant_row for v in constants.values()):
         return False
     for index, line in enumerate(conv.step.formula):
         value, *others = line.args

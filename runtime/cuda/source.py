@@ -49,7 +49,7 @@ class Source:
         sets: dict[str, list[str]] = {"fixed": [], "varying": []}
         names = {}
         for index, view in enumerate(problem.operands):
-            group = "varying" if any(n > 1 for n in view.unbroadcast().shape[:-1]) else "fixed"
+            group = "varying" if view.varies_by_row else "fixed"
             names[f"a{index}"] = f"{group}.template get<{len(sets[group])}, Value>(i)"
             sets[group].append(_unstored(view) if view == in_registers else self._tensor(view))
 

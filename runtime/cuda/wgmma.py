@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,17 +43,17 @@ def is_pixelwise(problem: Problem, target: Target) -> bool:
     x, w = problem.sources
     if problem.product.form != "conv" or w.shape[2:] != (1, 1) or any(map(any, problem.pads())):
         return False
-    return x.dtype == "i8" and has_constant_table(problem)
+    return x.dtype == "i8" and has_constant_table(map(in_2d, problem.operands))
 
 
 def varying(conv: Problem) -> list[View]:
     """The operands, as [N, H, W, C], that change from pixel to pixel."""
-    return [view for view in map(in_2d, conv.operands) if math.prod(view.unbroadcast().shape[:-1]) > 1]
+    return [view for view in map(in_2d, conv.operands) if view.varies_by_row]
 
 
-def has_constant_table(conv: Problem) -> bool:
-    """Whether the other operands may be read before the kernel's inputs are ready."""
-    return all(view.is_constant or view in varying(conv) for view in map(in_2d, conv.operands))
+def has_constant_table(operands: Iterable[View]) -> bool:
+    """Whether those that vary along the last axis only may be read before the kernel's inputs are ready."""
+    return all(view.is_constant or view.varies_by_row for view in operands)
 
 
 def with_padding_stored(outputs: Problem) -> Problem:
@@ -159,7 +159,7 @@ def with_merged_rows(problems: Sequence[Problem]) -> list[Problem]:
 
 def operand_bytes(problem: Problem) -> tuple[int, int]:
     """Bytes for each result of the operands that vary only along the last axis, and of the others."""
-    varying = sum(view.itemsize for view in problem.operands if math.prod(view.unbroadcast().shape[:-1]) > 1)
+    varying = sum(view.itemsize for view in problem.operands if view.varies_by_row)
     return sum(view.itemsize for view in problem.operands) - varying, varying
 
 

@@ -65,6 +65,15 @@ class View:
         return self.buffer.pack is not None
 
     @property
+    def varies_by_row(self) -> bool:
+        """Whether it changes along any axis but the last. Kernels load an operand that does not just once."""
+        return any(size > 1 for size in self.unbroadcast().shape[:-1])
+
+    @property
+    def is_constant_row(self) -> bool:
+        return self.is_constant and not self.varies_by_row
+
+    @property
     def order(self) -> Order:
         return order_of(self.strides)
 
