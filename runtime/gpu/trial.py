@@ -16,7 +16,7 @@ from runtime.gpu.buffers import Buffer, View
 from runtime.gpu.candidates import Launch, Problem, Unfit
 from runtime.gpu.loader import Constants, Loader
 
-SAMPLE = 1 << 18  # elements at each end of an inexact result that are compared on the host
+SAMPLE = 1 << 19  # elements at each end of an inexact result that are compared on the host
 GUARD, UNWRITTEN = 4096, 0x7F  # bytes after each buffer, and what they hold
 STORE_ERROR = {"f8": 2.0**-3, "bf16": 2.0**-7, "f16": 2.0**-10, "f32": 0.0}
 Memory: TypeAlias = dict[Buffer, Any]
