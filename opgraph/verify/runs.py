@@ -11,8 +11,9 @@ import numpy as np
 from opgraph.ir import Graph
 from opgraph.plan import Plan
 from opgraph.probes import Runner, isolated
+from opgraph.steps import Step
 from opgraph.types import Arrays
-from opgraph.verify.steps import distance, judge_steps, unlike_bytes
+from opgraph.verify.steps import distance, step_judge, unlike_bytes
 
 Cause = Literal["equal", "ties", "tolerance", "inherited", "ours", "theirs", "bytes"]
 
@@ -68,28 +69,33 @@ def compare_runs(
     if any(step.result not in theirs for step in plan.steps):  # our steps, on their values, stand in
         apart, given = isolated(plan, theirs)
         filled = {**Runner(apart, "cpu")({**inputs, **{p: theirs[n] for n, p in given.items()}}), **theirs}
-    verdicts = judge_steps(plan, inputs, ours, allow_tf32), judge_steps(plan, inputs, filled, unfused=foreign)
+    judge_ours = step_judge(plan, inputs, ours, allow_tf32)
+    judge_theirs = step_judge(plan, inputs, filled, unfused=foreign)
     arrays, types, parted = plan.graph.arrays(), plan.graph.types, set[str]()
-    for step, our, their in zip(plan.steps, *verdicts, strict=True):
+
+    def explained(step: Step, grid_steps: int | None) -> tuple[Cause, int]:
+        """Why a step's results differ, and how many elements are wrong."""
+        our, their = judge_ours(step), judge_theirs(step)
+        if not our.ok:
+            return "ours", our.unexplained
+        if not their.ok:
+            return "theirs", their.unexplained
+        if not parted.isdisjoint(step.reads):
+            return "inherited", 0
+        if our.exact and not foreign:
+            return "bytes", 0
+        return "ties" if our.exact and grid_steps == 1 else "tolerance", 0
+
+    for step in plan.steps:
         name = step.result
         type = types.get(name) or types[step.sources[0]]  # a copy for an output has no type of its own
         differing, steps, largest = distance(type, arrays, ours[name], filled[name])
-        cause: Cause
-        if not differing:
-            cause = "equal"
-        elif not our.ok or not their.ok:
-            cause = "theirs" if our.ok else "ours"
-        elif not parted.isdisjoint(step.reads):
-            cause = "inherited"
-        elif our.exact and not foreign:
-            cause = "bytes"
-        else:
-            cause = "ties" if our.exact and steps == 1 else "tolerance"
+        cause, unexplained = explained(step, steps) if differing else ("equal", 0)
         if differing:
             parted.add(name)
         if name in theirs or cause == "ours":
-            unexplained = differing and (our.unexplained or their.unexplained)
-            yield TensorReport(name, our.dtype, our.elements, differing, steps, largest, cause, unexplained)
+            dtype, elements = plan.tensors[name].dtype, ours[name].size
+            yield TensorReport(name, dtype, elements, differing, steps, largest, cause, unexplained)
 
 
 def compare_outputs(plan: Plan, first: Arrays, second: Arrays) -> list[OutputReport]:

@@ -7,13 +7,14 @@ the tolerances.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from opgraph.ir import Graph
 from opgraph.plan import Plan
+from opgraph.steps import Step
 from opgraph.types import FLOATS, INTEGERS, Arrays, TensorType, grid, saturate, to_stored
 from opgraph.verify.bounds import Reference
 
@@ -50,22 +51,31 @@ def judge_steps(
 
     `unfused` allows for the arithmetic of a runtime that runs each node of that graph by itself, in floats.
     """
+    yield from map(step_judge(plan, inputs, results, allow_tf32, unfused), plan.steps)
+
+
+def step_judge(
+    plan: Plan, inputs: Arrays, results: Arrays, allow_tf32: bool = False, unfused: Graph | None = None
+) -> Callable[[Step], StepReport]:
+    """As `judge_steps`, for a step at a time: its real-number result is computed only when it is judged."""
     dims = plan.read_dims({name: array.shape for name, array in inputs.items()})
     logical = {
         p.tensor: np.moveaxis(inputs[p.name], -1, 1) if p.nhwc else inputs[p.name] for p in plan.inputs
     }
     stored = {**plan.graph.arrays(), **logical, **results}
     reference = Reference(plan.graph, stored, dims, allow_tf32, unfused)
-    for step in plan.steps:
+
+    def judge(step: Step) -> StepReport:
         got = stored[step.result]
         report = StepReport(step.result, plan.tensors[step.result].dtype, plan.is_exact(step), got.size)
         if step.nodes:
             with np.errstate(all="ignore"):
-                report = _judged(report, plan.graph, stored, *reference.of_step(step))
-        else:  # a copy that the compiler made for an output
-            wrong = int(unlike_bytes(got, stored[step.sources[0]]).sum())
-            report = replace(report, differing=wrong, unexplained=wrong)
-        yield report
+                return _judged(report, plan.graph, stored, *reference.of_step(step))
+        # A copy that the compiler made for an output.
+        wrong = int(unlike_bytes(got, stored[step.sources[0]]).sum())
+        return replace(report, differing=wrong, unexplained=wrong)
+
+    return judge
 
 
 def unlike_bytes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
