@@ -16,23 +16,18 @@ from opgraph.quantizer.equalization import MAX_GAIN, channel_sets
 from opgraph.quantizer.noise import decibels, operands_from, shared_steps, signal_and_noise
 from opgraph.sizes import show
 from opgraph.types import INTEGERS, Arrays, grid, to_real, to_stored
+from opgraph.verify.runs import Difference
 from opgraph.verify.steps import TIE, beyond, distance
 
 
 @dataclass(frozen=True)
-class FloatReport:
+class FloatReport(Difference):
     """How a step's result differs from the float value, rounded to the same type.
 
     `ties` says whether they explain all of it, and `balanced` that each channel's gain was fitted first.
     The ratios are those of `quantizer.noise.Layer`.
     """
 
-    result: str
-    dtype: str
-    elements: int
-    differing: int
-    grid_steps: int | None
-    largest_difference: float
     ties: bool
     balanced: bool
     snr: float

@@ -19,7 +19,19 @@ Cause = Literal["equal", "ties", "tolerance", "inherited", "ours", "theirs", "by
 
 
 @dataclass(frozen=True)
-class TensorReport:
+class Difference:
+    """How far a step's result is from another's. The last three fields are what `distance` gives."""
+
+    result: str
+    dtype: str
+    elements: int
+    differing: int
+    grid_steps: int | None
+    largest_difference: float
+
+
+@dataclass(frozen=True)
+class TensorReport(Difference):
     """How one step's result differs between our run and theirs. Its `cause` is one of:
 
     - "ties", "tolerance": the operands are equal, and each side is as near the real result as it need be.
@@ -28,12 +40,6 @@ class TensorReport:
     - "bytes": ties would explain it, but both sides are our back ends, which must round an exact step alike.
     """
 
-    result: str
-    dtype: str
-    elements: int
-    differing: int
-    grid_steps: int | None
-    largest_difference: float
     cause: Cause
     unexplained: int
 
