@@ -28,7 +28,6 @@ _SUFFIX = re.compile(
 )
 _OP = re.compile(r"([A-Z][A-Za-z]+(\dD)?|onnx::\w+|const_fold_opt|weight|bias|kernel|depthwise|value|y)")
 _ATEN = re.compile(r"node_.*|(as_strided|addmm|cat|conv2d|convolution|getitem|hardtanh|max_pool2d|val|view)")
-_ROUNDINGS = ("quantize", "requantize", "dequantize", "cast")
 _ROLES = {"add": "bias", "sub": "shift", "mul": "gain", "div": "divisor", "minimum": "max", "maximum": "min"}
 
 
@@ -92,7 +91,7 @@ def _short_names(graph: Graph) -> dict[str, str]:
         last, op, step = group.nodes[-1], (group.head or group.nodes[0]).op, ".".join(layer)
         if not layer and last.name in names and is_bare(last.name):
             step = last.name
-        elif not layer or (op in _ROUNDINGS and step != last.name):
+        elif not layer or (OPS[op].fusion == "rounds" and step != last.name):
             step = free(op, numbered=True)
         elif step != last.name or last.name not in names:
             step = free(f"{step}.{op}" if step in taken and not step.endswith(op) else step)
