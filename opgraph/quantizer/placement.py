@@ -73,10 +73,9 @@ def place(graph: Graph, recipe: Recipe = DEFAULT) -> Placement:
             inside.update(node.name for node in group.nodes)
 
     keepers: dict[str, Node] = {}
-    made = {node.name for node in graph.nodes}
     for node in graph.nodes:
         fused = node.op == "relu" and all(
-            n in made and n not in heads and n not in keepers for n in node.reads
+            n in graph.producers and n not in heads and n not in keepers for n in node.reads
         )
         if keeps_grid(graph, node) and not fused and all(_is_float(graph, name) for name in node.reads):
             keepers[node.name] = node
