@@ -72,10 +72,10 @@ def read_graph(source: Path, dims: Mapping[str, int], weights: Path | None = Non
 
 def has_weights(graph: Graph, weights: Path | None) -> bool:
     """Whether there is a weights file to read, or no need of one."""
+    from opgraph.weights import missing
+
     named = weights_file(graph, None)
-    return bool(weights or (named and os.path.lexists(named))) or all(
-        p.value is not None or p.data is not None for p in graph.params
-    )
+    return bool(weights or (named and os.path.lexists(named))) or not missing(graph, {})
 
 
 def note_lost_weights(graph: Graph, weights: Path | None) -> None:
