@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import call
+from commands import shell
 from PIL import Image
 
 import opgraph
@@ -54,13 +54,6 @@ def examples(page):
                 yield from (("command", c.strip()) for c in line.split("&&") if c.split()[:1] == ["opgraph"])
 
 
-def command(line):
-    line, _, target = line.partition(" > ")
-    result = call(line.removeprefix("opgraph"))
-    if target:
-        Path(target.split()[0]).write_bytes(result.stdout_bytes)
-
-
 @pytest.fixture(scope="module")
 def users_files(tmp_path_factory):
     """What the pages take the reader to have: a clone, a checkpoint, photos, and models made from those."""
@@ -78,9 +71,9 @@ def users_files(tmp_path_factory):
             Image.fromarray(pixels).save(f"photos/{number}.jpg")
         model = "graphs/resnet50.og --weights model.safetensors"
         for name in ("resnet18", "resnet50"):
-            command(f"opgraph quantize {model} --data photos --device cpu -o {name}-int8.og")
-        command("opgraph compile resnet18-int8.og --device cpu -o resnet18.ogp")
-        command(f"opgraph export {model} -o model.onnx")
+            shell(f"opgraph quantize {model} --data photos --device cpu -o {name}-int8.og")
+        shell("opgraph compile resnet18-int8.og --device cpu -o resnet18.ogp")
+        shell(f"opgraph export {model} -o model.onnx")
         shutil.copy("model.onnx", "float.onnx")
     return folder
 
@@ -100,7 +93,7 @@ def test_a_pages_examples_run(name, device, users_files, tmp_path, monkeypatch):
                 text, "utf-8"
             )
         elif kind == "command":
-            command(text)
+            shell(text)
         else:
             exec(code, names)
 

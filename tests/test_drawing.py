@@ -4,16 +4,16 @@ import itertools
 import json
 import random
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from click.testing import CliRunner
+from commands import call
 
 import opgraph
 from opgraph import drawing, resources
-from opgraph.cli import main
 from opgraph.drawing import layout
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -65,9 +65,7 @@ def edges_in(svg):
 
 
 def draw(*arguments, status=0):
-    result = CliRunner().invoke(main, ["draw", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return call(shlex.join(["draw", *map(str, arguments)]), status)
 
 
 def test_a_plan_has_a_box_for_each_step_and_types_on_its_edges():
@@ -179,17 +177,8 @@ def test_the_readmes_picture_is_current(tmp_path):
 
 
 def test_the_times_are_those_of_a_real_profile(tmp_path, device):
-    arguments = [
-        "profile",
-        str(RESIDUAL),
-        "--repeats=1",
-        "--dim=N=3",
-        "--no-tune",
-        "--device",
-        device,
-        "--json",
-    ]
-    report = CliRunner().invoke(main, arguments).stdout
+    options = f"--repeats=1 --dim=N=3 --no-tune --device {device} --json"
+    report = call(f"profile {shlex.quote(str(RESIDUAL))} {options}").stdout
     (tmp_path / "p.json").write_text(report, encoding="utf-16")  # as PowerShell's > writes it
     svg = draw(RESIDUAL, "--profile", tmp_path / "p.json").stdout
     assert ">residual(N=3)<" in svg

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import call
+from commands import shell
 from PIL import Image
 
 import opgraph
@@ -28,15 +28,6 @@ def install():
         Path(folder).mkdir()
         for index in range(count):
             Image.fromarray(random.integers(0, 256, (48, 48, 3), np.uint8)).save(f"{folder}/{index}.png")
-
-
-def shell(line):
-    line, _, target = line.partition(" > ")
-    assert line.startswith("opgraph ")
-    result = call(line.removeprefix("opgraph "))
-    if target:
-        Path(target).write_text(result.stdout)
-    return result.stdout
 
 
 def outline(line):
