@@ -17,6 +17,7 @@ from runtime.gpu.candidates import Target
 Array = cupy.ndarray
 OutOfMemory = cupy.cuda.memory.OutOfMemoryError
 CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+TO_DEVICE, TO_HOST = 1, 2
 get_device, set_device = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
 current_stream = cupy.cuda.get_current_stream
 
@@ -65,9 +66,19 @@ def scratch_pool() -> Callable[[int], Any]:
     return cupy.cuda.MemoryPool(lambda nbytes: reserve(nbytes)).malloc
 
 
+def start_upload(address: int, values: np.ndarray, stream: Any) -> None:
+    """`values` is contiguous, and must last until the stream has copied it. Likewise for a download."""
+    if values.size:
+        cupy.cuda.runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, TO_DEVICE, stream.ptr)
+
+
+def start_download(values: np.ndarray, address: int, stream: Any) -> None:
+    if values.size:
+        cupy.cuda.runtime.memcpyAsync(values.ctypes.data, address, values.nbytes, TO_HOST, stream.ptr)
+
+
 def upload(address: int, values: np.ndarray, stream: Any) -> None:
-    values = np.ascontiguousarray(values)
-    cupy.cuda.runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, 1, stream.ptr)
+    start_upload(address, values := np.ascontiguousarray(values), stream)
     stream.synchronize()
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from runtime.gpu import driver
 
 MOST_PINNED = 1 << 30  # CuPy's pool keeps what it pins, and that memory cannot be swapped
-TO_DEVICE, TO_HOST = 1, 2
 
 
 @functools.cache
@@ -54,24 +53,17 @@ class Transfer:
         return self._results
 
     def _send(self, source: np.ndarray) -> Any:
-        stream = driver.current_stream()
         staged, copy = _pinned(source.shape, source.dtype), cupy.empty(source.shape, source.dtype)
         staged[...] = source
         self._held += [staged, copy]
-        if staged.size:
-            cupy.cuda.runtime.memcpyAsync(
-                copy.data.ptr, staged.ctypes.data, staged.nbytes, TO_DEVICE, stream.ptr
-            )
+        driver.start_upload(copy.data.ptr, staged, driver.current_stream())
         return copy
 
     def _fetch(self, array: Any, stream: Any) -> np.ndarray:
         dense = driver.bits(array) if array.flags.c_contiguous else driver.bits(array).copy(order="C")
         staged = _pinned(dense.shape, dense.dtype)
         self._held += [array, dense]
-        if staged.size:
-            cupy.cuda.runtime.memcpyAsync(
-                staged.ctypes.data, dense.data.ptr, staged.nbytes, TO_HOST, stream.ptr
-            )
+        driver.start_download(staged, dense.data.ptr, stream)
         return staged
 
 
