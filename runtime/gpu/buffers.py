@@ -83,8 +83,7 @@ class View:
         return math.gcd(16, *(n * self.itemsize for n in (self.offset, *others)))
 
     def is_dense(self, order: Order) -> bool:
-        wanted = dense_strides(self.shape, order)
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        return are_dense(self.shape, self.strides, order)
 
     def has_room(self, margins: Margins) -> bool:
         own = self.margins or ((0, 0),) * self.rank
@@ -220,6 +219,12 @@ def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
     for axis in reversed(order):
         strides[axis], step = step, step * max(shape[axis], 1)
     return tuple(strides)
+
+
+def are_dense(shape: Sequence[int], strides: Sequence[int], order: Order, unit: int = 1) -> bool:
+    """Whether `strides` leave no gaps, in `order`. One element is `unit` of them."""
+    wanted = dense_strides(shape, order)
+    return all(n == 1 or a == b * unit for n, a, b in zip(shape, strides, wanted, strict=True))
 
 
 def merged_axes(views: Sequence[View]) -> list[tuple[int, tuple[int, ...]]]:

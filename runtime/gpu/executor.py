@@ -19,7 +19,7 @@ from runtime import ports
 from runtime.cache import Recent
 from runtime.gpu import clocks, driver
 from runtime.gpu.batching import batch_name, bucket
-from runtime.gpu.buffers import Order, channels_last, dense_strides, order_of, row_major
+from runtime.gpu.buffers import Order, are_dense, channels_last, dense_strides, order_of, row_major
 from runtime.gpu.context import ContextPool
 from runtime.gpu.layout import lay_out
 from runtime.gpu.loader import Constants
@@ -285,11 +285,5 @@ class GpuExecutor:
 def _dense_order(array: Any, port: Port) -> Order | None:
     """The order in which a logical array's elements fill their memory, if they do."""
     usual = [row_major(array.ndim), *([channels_last(array.ndim)] if array.ndim > 2 else [])]
-    for order in (*(usual[::-1] if port.nhwc else usual), order_of(array.strides)):
-        wanted = dense_strides(array.shape, order)
-        if all(
-            n == 1 or a == b * array.itemsize
-            for n, a, b in zip(array.shape, array.strides, wanted, strict=True)
-        ):
-            return order
-    return None
+    orders = (*(usual[::-1] if port.nhwc else usual), order_of(array.strides))
+    return next((o for o in orders if are_dense(array.shape, array.strides, o, array.itemsize)), None)
