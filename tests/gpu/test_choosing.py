@@ -185,13 +185,18 @@ def test_with_little_memory_plans_with_no_workspace_are_taken(monkeypatch):
 
 
 def test_identical_steps_share_a_plan_and_the_disk_keeps_it(builds, empty_cache):
+    from runtime.gpu import driver
+
     text = CONV.replace("output y =", "param v: i8[32, 32, 3, 3](scale=0.003)\n  output y =")
     text = text.replace(
         "\n}", "\n  output z = conv(x, v, pad=1) |> bias(b) |> relu |> requantize(scale=0.3)\n}"
     )
     runtime.Engine(compiled(text), "cuda", tune=False, backends=["cudnn"])
     assert len(builds) == 1
-    assert [len(list(empty_cache.glob(f"{kind}-*"))) for kind in ("choice", "cudnn")] == [1, 1]
+    kinds = sorted(path.name.split("-")[0] for path in empty_cache.iterdir())
+    (choice,) = (json.loads(path.read_bytes()[32:]) for path in empty_cache.glob("choice-*"))
+    fenced = choice["workspace"] > 0 and driver.current_target().capability >= 90
+    assert kinds == ["choice", *["cubin"] * fenced, "cudnn"]
     plan = compiled(text)
     engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
     assert len(builds) == 1

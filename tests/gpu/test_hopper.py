@@ -82,6 +82,7 @@ CASES = {
     "taps, strided": ("hopper_conv taps", conv(5, 128, 29, 31, 128, ", taps=3, stride=2")),
     "taps, zero padding": ("hopper_conv taps", conv(3, 96, 11, 12, 72, ", taps=3", zero_point=0)),
     "chain": ("hopper_chain", bottleneck(12, 55, 57, 64, 256, 64)),
+    "chain, few tiles": ("hopper_chain", bottleneck(2, 15, 17, 64, 256, 64)),
     "chain, ragged": ("hopper_chain", bottleneck(3, 13, 11, 144, 192, 48, stride=2)),
     "separable": ("hopper_separable", separable(3, 32, 28, 28, 192, 32)),
     "separable, ragged": ("hopper_separable", separable(3, 24, 13, 31, 139, 24)),
