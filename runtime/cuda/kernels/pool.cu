@@ -48,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant
         Window::split(step * SPLIT + part, tap);
         bool in_padding = step * SPLIT + part < Window::PRODUCT, in_image = in_padding;
         UNROLL for (int i = 0; i < AXES; i++) {
-            const Index pixel = at[1 + i] * (Index)Stride::at(i) + tap[i] * (Index)Dilation::at(i) - (Index)Before::at(i);
+            const Index pixel =
+                at[1 + i] * (Index)Stride::at(i) + tap[i] * (Index)Dilation::at(i) - (Index)Before::at(i);
             in_image &= pixel >= 0 && pixel < Image::at(i);
             in_padding &= pixel < Image::at(i) + After::at(i);
             from[1 + i] = pixel;

@@ -43,7 +43,8 @@ DEVICE void sample(const Args& args, Index* from, const Index* rests, int count,
 }
 
 // A template, so that it is compiled only where the two tensors have one dtype.
-template <class Y> DEVICE void copy_or_fill(const Args& args, const Index* at, const Index* from, bool inside, int count) {
+template <class Y>
+DEVICE void copy_or_fill(const Args& args, const Index* at, const Index* from, bool inside, int count) {
     Pack<X::Element, RUN> run = {};
     UNROLL for (int i = 0; i < RUN; i++) run.set_bits(i, (u32)FILL_BITS);
     if (inside) run = X::load<RUN>(X::address(args, from), count);

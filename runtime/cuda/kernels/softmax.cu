@@ -11,7 +11,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) softmax(const __grid_const
 
     float largest = __uint_as_float(0xff800000), total = 0;
     for (column = thread % LANES; column < COLUMNS; column += LANES) largest = op_max(largest, x());
-    UNROLL for (int lanes = 1; lanes < LANES; lanes *= 2) largest = op_max(largest, __shfl_xor_sync(~0u, largest, lanes));
+    UNROLL for (int lanes = 1; lanes < LANES; lanes *= 2)
+        largest = op_max(largest, __shfl_xor_sync(~0u, largest, lanes));
     const auto power = [&] { return expf(__uint_as_float(SCALE_BITS) * (x() - largest)); };
     double wide = 0;  // a long row would drown its last terms in f32
     for (column = thread % LANES; column < COLUMNS; column += LANES) wide += power();
