@@ -52,18 +52,24 @@ def missing(graph: Graph, arrays: Mapping[str, Any]) -> list[str]:
     return [p.name for p in graph.params if p.data is None and p.value is None and p.name not in arrays]
 
 
+def named_file(graph: Graph) -> Path | None:
+    """The file that the graph names for its weights, whether or not it may be read."""
+    return None if graph.weights is None else Path(graph.folder or ".", graph.weights)
+
+
 def _default_file(graph: Graph) -> Path | None:
-    if graph.weights is None:
+    if graph.weights is None or not (file := named_file(graph)):
         return None
-    folder = Path(graph.folder or ".")
     try:
-        inside = Path(os.path.realpath(folder / graph.weights)).is_relative_to(os.path.realpath(folder))
+        inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(graph.folder or "."))
     except ValueError:
         raise Error(f'weights "{graph.weights}" is not a file name', graph.place) from None
     if not inside or os.path.isabs(graph.weights):
         message = f'weights "{graph.weights}" must be a relative path that stays in the graph\'s folder'
         raise Error(message, graph.place, "a file elsewhere can be given with --weights or weights=")
-    return folder / graph.weights
+    if os.path.isdir(file):
+        raise Error(f'weights "{graph.weights}" names a folder, not a file', graph.place)
+    return file
 
 
 def _offered(graph: Graph, weights: Weights) -> Mapping[str, Any]:

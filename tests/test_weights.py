@@ -163,6 +163,8 @@ def test_the_default_file_stays_in_the_graphs_folder(tmp_path, monkeypatch):
         assert "stays in the graph's folder" in faults(naming(file))[0][0]
         assert weights.bind(naming(file), tmp_path / "outside.safetensors").arrays()["w"] == 1
     assert "is not a file name" in faults(naming(r"\u0000"))[0][0]
+    for file in ("", ".", "sub"):
+        assert f'weights "{file}" names a folder' in faults(naming(file))[0][0]
     assert "No such file" in faults(naming("absent.npz"))[0][0]
     assert weights.gather(naming("absent.npz")) == {}
 

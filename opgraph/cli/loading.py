@@ -121,4 +121,6 @@ def build_engine(plan: Plan, options: Mapping[str, Any]) -> Engine:
 
 
 def weights_file(graph: Graph, weights: Path | None) -> Path | None:
-    return weights or ((graph.folder or Path()) / graph.weights if graph.weights else None)
+    from opgraph.weights import named_file
+
+    return weights or named_file(graph)

@@ -19,7 +19,7 @@ from opgraph.quantizer import quantize_with_report
 from opgraph.quantizer.noise import Layer
 from opgraph.quantizer.recipe import DEFAULT, Recipe
 from opgraph.quantizer.samples import from_python
-from opgraph.weights import Weights, bind
+from opgraph.weights import Weights, bind, named_file
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,10 @@ def quantize(
         raise Error('percentile needs ranges="percentile"')
 
     graph = float_graph(source, weights, dims)
-    default_file = graph.weights and (graph.folder or Path()) / graph.weights
     files = [
-        Path(f).absolute() for f in (source, weights, data, default_file) if isinstance(f, str | os.PathLike)
+        Path(f).absolute()
+        for f in (source, weights, data, named_file(graph))
+        if isinstance(f, str | os.PathLike)
     ]
     with from_python(compile(graph), data, limit) as samples:
         quantized, layers = quantize_with_report(
