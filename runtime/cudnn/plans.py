@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opgraph.errors import Error
@@ -39,6 +39,7 @@ class Outcome:
     fault: str = ""
     workspace: int = 0
     plan: bytes = field(default=b"", repr=False)
+    is_fallback: bool = False
 
 
 class Handle:
@@ -62,7 +63,8 @@ class Handle:
                 if 0 < request.count <= built or (is_fallback and (built or request.stripe)):
                     break
                 if is_fallback or rank % request.stripes == request.stripe:
-                    outcomes.append(_finalize(request, graph, index, engine, rank))
+                    outcome = _finalize(request, graph, index, engine, rank)
+                    outcomes.append(replace(outcome, is_fallback=is_fallback))
         except Unfit as unfit:
             outcomes.append(Outcome(0, "", str(unfit)))
         return outcomes

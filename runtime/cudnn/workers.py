@@ -10,7 +10,7 @@ import pickle
 import queue
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -47,14 +47,20 @@ def build_all(
         ]
         frontend()  # the caller will need it, and importing it takes as long as the workers do
         for request, futures in zip(requests, parts, strict=True):
-            outcomes = sorted({o.engine: o for future in futures for o in future.result()}.values())
-            built = [outcome for outcome in outcomes if not outcome.fault]
-            surplus = built[request.count :] if request.count else []
-            yield [outcome for outcome in outcomes if outcome not in surplus]
+            yield merged((outcome for future in futures for outcome in future.result()), request.count)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         for worker in workers:
             worker.stop()
+
+
+def merged(of_all_stripes: Iterable[Outcome], count: int) -> list[Outcome]:
+    """In cuDNN's order, with at most `count` plans. A stripe that built none could not know if others did."""
+    outcomes = sorted({outcome.engine: outcome for outcome in of_all_stripes}.values())
+    if any(not (outcome.fault or outcome.is_fallback) for outcome in outcomes):
+        outcomes = [outcome for outcome in outcomes if not outcome.is_fallback]
+    surplus = [outcome for outcome in outcomes if not outcome.fault][count:] if count else []
+    return [outcome for outcome in outcomes if outcome not in surplus]
 
 
 class _Worker:

@@ -150,7 +150,8 @@ def _is_close(found: np.ndarray, expected: np.ndarray, dtype: str, share: float)
         if dtype in INTEGERS
         else STORE_ERROR[dtype] * np.abs(expected) + 2.0**-9 * (dtype == "f8") + 2.0**-24
     )
-    return bool((np.abs(found - expected) <= store + share * (typical + np.abs(expected))).all())
+    with np.errstate(invalid="ignore"):  # a wrong result may hold any bits
+        return bool((np.abs(found - expected) <= store + share * (typical + np.abs(expected))).all())
 
 
 def _array(view: View, memory: Any) -> Any:

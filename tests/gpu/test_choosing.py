@@ -147,13 +147,22 @@ graph g() {
 }"""
 
 
-def test_deterministic_bars_engines_and_repeats_its_bytes():
+def timed_by(engine):
+    (placement,) = engine.explain()
+    slower = {name for name, why in placement.passed_over if why.startswith("it took")}
+    return {f"{placement.backend} {placement.kernel}", *slower}
+
+
+@pytest.mark.parametrize("jobs", [1, 2, 5])
+def test_deterministic_bars_engines_and_repeats_its_bytes(jobs, monkeypatch):
+    monkeypatch.setenv("OPGRAPH_JOBS", str(jobs))
     plan = compiled(GRADIENT)
     free, strict = (
         runtime.Engine(plan, "cuda", backends=["cudnn"], max_plans=0, deterministic=d) for d in (False, True)
     )
-    timed = [sum(why.startswith("it took") for _, why in e.explain()[0].passed_over) for e in (free, strict)]
-    assert timed[1] < timed[0]
+    barred = timed_by(free) - timed_by(strict)
+    assert timed_by(strict) < timed_by(free)
+    assert all("NONDETERMINISTIC" in dict(strict.explain()[0].passed_over)[name] for name in barred)
     inputs = inputs_for(plan)
     assert len({strict(inputs)["dw"].tobytes() for _ in range(10)}) == 1
 
