@@ -44,7 +44,11 @@ def cases():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return collect_testcases(None)
+        found = collect_testcases(None)
+    if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":
+        return found
+    # Before 1.24, this one's corners were not aligned, against both the specification and ONNX Runtime.
+    return [case for case in found if case.name != "test_resize_downsample_scales_linear_align_corners"]
 
 
 def as_array(given):
