@@ -40,7 +40,10 @@ class Block:
         )
 
 
-BUILT_IN: tuple[Block, ...] = ()
+BUILT_IN = (
+    # Seen in 9.19 on Hopper. With an f16 result it writes twice the bytes, so it must not even be tried.
+    Block("eng0", "9", "matmul", "f32", "it uses TF32 with no note of it, and overruns a narrower result"),
+)
 
 
 def blocklist() -> tuple[Block, ...]:

@@ -139,6 +139,25 @@ def test_tf32_only_when_allowed():
     assert 2e-5 < errors[True] < 2e-3
 
 
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_no_matmul_engine_that_is_tried_hides_tf32_or_overruns(dtype, allowed):
+    plan = compiled(f"""opgraph 1
+    graph g() {{
+      input a: f32[8, 64, 32]
+      input b: f32[8, 32, 16]
+      output y = matmul(a, b) |> cast({dtype})
+    }}""")
+    engine = runtime.Engine(plan, "cuda", allow_tf32=allowed)
+    assert not [
+        why for _, why in engine.explain()[0].passed_over if "is wrong" in why or "past the end" in why
+    ]
+    inputs = inputs_for(plan)
+    expected = inputs["a"].astype(np.float64) @ inputs["b"]
+    error = np.linalg.norm(engine(inputs)["y"] - expected) / np.linalg.norm(expected)
+    assert error < (2e-3 if allowed or dtype == "f16" else 2e-6)
+
+
 GRADIENT = """opgraph 1
 graph g() {
   input dy: f32[32, 16, 28, 28](layout=nhwc)
