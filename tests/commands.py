@@ -1,12 +1,21 @@
-"""Calls the `opgraph` command in this process."""
+"""Calls the `opgraph` command in this process, and sets up others."""
 
 import json
+import os
 import shlex
+import sys
 from pathlib import Path
 
 from click.testing import CliRunner
 
+import opgraph
 from opgraph.cli import main
+
+
+def child_environment(**changes):
+    """For a Python process that imports what this one does, from any folder."""
+    paths = map(os.path.abspath, [Path(opgraph.__file__).parents[1], *sys.path])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | changes
 
 
 def call(line, status=0):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from commands import call, report
+from commands import call, child_environment, report
 from PIL import Image
 
 import opgraph
@@ -40,7 +40,6 @@ graph colours(N=2) {
 }
 """
 STRONGEST = [0, 2, 1, 1, 0]
-ROOT = str(Path(opgraph.__file__).parent.parent)
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +56,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def process(line, **options):
-    environment = os.environ | {"PYTHONPATH": ROOT} | options.pop("env", {})
+    environment = child_environment(**options.pop("env", {}))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment} | options
     return subprocess.Popen([sys.executable, "-m", "opgraph", *line.split()], **pipes)
 

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from commands import child_environment
 
 import opgraph
 from opgraph import resources
@@ -55,11 +56,10 @@ ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
 
 
 def start(script, folder, **environment):
-    root = Path(opgraph.__file__).parent.parent
     return subprocess.Popen(
         [sys.executable, "-B", "-c", PRELUDE + script, Path(__file__).parent / "files/version1.ogp"],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(root), "OPGRAPH_CACHE": str(folder)} | environment,
+        env=child_environment(OPGRAPH_CACHE=str(folder)) | environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -1,16 +1,15 @@
 """The Ray Data adapter: its rules in this process, and a pipeline on a real local Ray."""
 
 import json
-import os
 import select
 import socket
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import child_environment
 from PIL import Image
 
 import opgraph
@@ -72,11 +71,8 @@ def run_on_a_local_ray(script, home, *arguments):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     # A socket's path has a short limit, which pytest's own folders can pass.
     with socket.create_server(("127.0.0.1", 0)) as proxy, tempfile.TemporaryDirectory() as temp:
-        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
+        environment = {k: v for k, v in child_environment().items() if not k.lower().endswith("_proxy")} | {
             "HOME": str(home),
-            "PYTHONPATH": os.pathsep.join(
-                map(os.path.abspath, [Path(opgraph.__file__).parents[1], *sys.path])
-            ),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this means loopback only
             "all_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}",

@@ -1,12 +1,11 @@
 """Processes that build real kernels and cuDNN plans into a cache that is shared, damaged or full."""
 
-import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from commands import child_environment
 
 import opgraph
 
@@ -34,13 +33,10 @@ FATAL = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\nresource.setrlimit(resou
 @pytest.fixture(params=["cuda", "cudnn"])
 def build(request, tmp_path):
     """Runs `count` processes at once, each after `setup`, and gives the lines that they print."""
-    paths = [Path(__file__).parent, Path(opgraph.__file__).parents[1], *sys.path]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
-        "OPGRAPH_CACHE": str(tmp_path / "cache"),
-        "CUPY_CACHE_IN_MEMORY": "1",  # so that the only files written are opgraph's
-        "CUDA_CACHE_DISABLE": "1",
-    }
+    # With CuPy's and the driver's caches off, the only files written are opgraph's.
+    environment = child_environment(
+        OPGRAPH_CACHE=str(tmp_path / "cache"), CUPY_CACHE_IN_MEMORY="1", CUDA_CACHE_DISABLE="1"
+    )
     command = [sys.executable, "-B", "-c", BUILD, request.param]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 

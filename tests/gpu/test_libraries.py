@@ -1,12 +1,12 @@
 """NVIDIA's libraries come from their wheels, whatever PyTorch does."""
 
-import os
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+from commands import child_environment
 
 PROGRAM = """
 import sys
@@ -37,10 +37,9 @@ def test_libraries_load_from_wheels(pytorch):
         pytest.skip("cuDNN is not installed from its wheel")
     if pytorch != "absent" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("PyTorch has no GPU support")
-    path = os.pathsep.join([str(Path(__file__).parent), *map(os.path.abspath, sys.path)])
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, pytorch],
-        env=os.environ | {"PYTHONPATH": path},
+        env=child_environment(),
         capture_output=True,
         text=True,
     )
