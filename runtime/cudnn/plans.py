@@ -69,6 +69,11 @@ class Handle:
             outcomes.append(Outcome(0, "", str(unfit)))
         return outcomes
 
+    def rebuild(self, spec: GraphSpec, engine: str) -> bytes:
+        """The plan of an engine that was chosen before."""
+        self._forget_stream()
+        return _serialized(self._load(spec, engine))
+
     def launcher(
         self, spec: GraphSpec, engine: str, pointers: dict[int, int], workspace: int
     ) -> Callable[[int], None]:
@@ -157,11 +162,15 @@ def _finalize(request: Request, graph: Any, index: int, engine: str, rank: int) 
             notes = ", ".join(barred_notes(request.spec, request.options))
             return Outcome(rank, engine, f"it has one of the numerical notes {notes}")
         return Outcome(rank, engine, f"it failed to build: {_reason(error)}")
-    try:
-        plan = bytes(graph.serialize())
-    except Exception:
-        plan = BY_RECIPE
+    plan = _serialized(graph)
     return Outcome(rank, engine, workspace=graph.get_workspace_size_plan_at_index(index), plan=plan)
+
+
+def _serialized(graph: Any) -> bytes:
+    try:
+        return bytes(graph.serialize())
+    except Exception:
+        return BY_RECIPE
 
 
 def _reason(error: Exception) -> str:

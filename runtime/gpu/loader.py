@@ -58,6 +58,14 @@ def compile_missing(launches: Iterable[Launch], cache: Cache, target: Target) ->
         list(threads.map(compile, [key for key in kernels if cache.get(key) is None]))
 
 
+def finalize_missing(launches: Iterable[Launch], cache: Cache, target: Target) -> None:
+    """A choice can outlive its cuDNN plan, which may have been damaged, or have lost to a longer span."""
+    loader = Loader(target, cache.get)
+    for launch in launches:
+        if isinstance(launch, CudnnLaunch) and cache.get(key := code_key(launch, target)) is None:
+            cache.put(key, loader.cudnn.rebuild(launch.spec, launch.engine))
+
+
 class Resident:
     """A constant on the GPU. It stays there while any program holds it."""
 

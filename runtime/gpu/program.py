@@ -15,7 +15,7 @@ from runtime.gpu.arena import Arena, lay_out_arena
 from runtime.gpu.buffers import Order, View
 from runtime.gpu.candidates import Launch, Problem, Target
 from runtime.gpu.layout import lay_out
-from runtime.gpu.loader import code_key, compile_missing
+from runtime.gpu.loader import code_key, compile_missing, finalize_missing
 from runtime.gpu.offers import LONGEST_SPAN, offers
 from runtime.gpu.tuning import Choice, Task, Tuner
 from runtime.options import Options, Placement
@@ -69,6 +69,7 @@ def build(
             log.debug("  not %s: %s", name, reason)
     launches = _to_and_fro(launches)
     compile_missing(launches, cache, target)
+    finalize_missing(launches, cache, target)
     for launch in launches:
         cache.keep(code_key(launch, target))
     views = tuple(ports[port.tensor] for port in plan.inputs + plan.outputs)

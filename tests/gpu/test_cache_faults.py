@@ -65,17 +65,20 @@ def test_two_processes_fill_one_cache_for_a_third(build, tmp_path):
     assert not list(tmp_path.rglob("*.tmp"))
 
 
-def test_damaged_entries_are_rebuilt_and_a_damaged_plan_file_is_refused(build, tmp_path):
+@pytest.mark.parametrize(("entries", "outcome"), [("*", "built"), ("cu*", "found")], ids=["all", "code"])
+def test_damaged_entries_are_rebuilt_and_a_damaged_plan_file_is_refused(entries, outcome, build, tmp_path):
     build()
-    damaged = {}
-    for path in [*(tmp_path / "cache").iterdir(), tmp_path / "p.ogp"]:
+    files, damaged = list((tmp_path / "cache").glob(entries)), {}
+    assert files
+    for path in [*files, tmp_path / "p.ogp"]:
         damaged[path] = bytearray(path.read_bytes())
         damaged[path][len(damaged[path]) // 2] ^= 1
         path.write_bytes(damaged[path])
     with pytest.raises(opgraph.Error, match="checksum does not match"):
         opgraph.load(tmp_path / "p.ogp")
-    assert build() == ["built"]
+    assert build() == [outcome]
     assert [path.name for path, content in damaged.items() if path.read_bytes() == content] == []
+    assert build() == ["found"]
 
 
 def test_a_full_disk_and_a_kill_in_a_write_leave_the_old_plan_file_and_a_usable_cache(build, tmp_path):
