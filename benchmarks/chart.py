@@ -33,7 +33,7 @@ def main(target: str, *sources: str) -> None:
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     cards = " and ".join(dict.fromkeys(file["card"] for file in files))
-    figure.suptitle(f"Images a second on an {cards}: opgraph in int8, PyTorch in fp16")
+    figure.suptitle(f"Images a second on an {cards}: opgraph in int8, PyTorch in fp16", fontsize=11)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "opgraph"}):
         figure.savefig(target, metadata={"Date": None} if target.endswith(".svg") else None)
 
