@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.errors import Diagnostic, Error, Place, did_you_mean
+from opgraph.errors import Diagnostic, Error, Place, did_you_mean, in_order
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.ops import OPS
 from opgraph.ops.attributes import KINDS
@@ -41,9 +41,7 @@ def check(graph: Graph, earlier: Iterable[Diagnostic] = (), broken: Iterable[str
     if not graph.outputs and not checker.faults:
         checker.faults.append(Diagnostic("the graph has no output", graph.place))
     if checker.faults:
-        raise Error(
-            sorted(checker.faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
-        )
+        raise Error(in_order(checker.faults))
     conditions = tuple(checker.conditions.values())
     return replace(graph, types=checker.types, settings=checker.settings, conditions=conditions)
 

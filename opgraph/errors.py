@@ -70,6 +70,11 @@ def blaming(place: Place | None) -> Iterator[None]:
         raise Error(replace(fault, place=fault.place or place) for fault in error.diagnostics) from None
 
 
+def in_order(faults: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """By line and column. Those with no place come first."""
+    return sorted(faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     """A hint that names the nearest of `known`, if any is near."""
     by_lower = {other.lower(): other for other in known}

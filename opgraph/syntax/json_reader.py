@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from jsonschema import Draft202012Validator, ValidationError
 
 from opgraph.check import check
-from opgraph.errors import Diagnostic, Error, Place, did_you_mean
+from opgraph.errors import Diagnostic, Error, Place, did_you_mean, in_order
 from opgraph.ir import Graph, Input, Node, Output, Param
 from opgraph.sizes import named
 from opgraph.syntax import spelling
@@ -44,9 +44,9 @@ def read_json_form(document: Document) -> Graph:
         reader.faults += _explain(error, document)
         reader.refused.add(tuple(error.absolute_path)[:2])
         if len(reader.faults) >= MAX_SYNTAX_ERRORS:
-            raise Error([*_in_order(reader.faults[:MAX_SYNTAX_ERRORS]), too_many_errors(document.file)])
+            raise Error([*in_order(reader.faults[:MAX_SYNTAX_ERRORS]), too_many_errors(document.file)])
     if any(len(path) < 2 or path[0] == "dims" for path in reader.refused):
-        raise Error(_in_order(reader.faults))
+        raise Error(in_order(reader.faults))
     dims = root.get("dims", {})
     for name, default in dims.items():
         if fault := spelling.size_fault(name, default):
@@ -62,10 +62,6 @@ def read_json_form(document: Document) -> Graph:
         place=document.place(),
     )
     return check(graph, reader.faults, reader.broken)
-
-
-def _in_order(faults: list[Diagnostic]) -> list[Diagnostic]:
-    return sorted(faults, key=lambda f: (f.place.line, f.place.column) if f.place else (0, 0))
 
 
 class _Reader:
