@@ -11,6 +11,11 @@ from click.testing import CliRunner
 import opgraph
 from opgraph.cli import main
 
+# Lines for a child process: a disk with room for 1000 bytes a file, and death on reaching that.
+FULL = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
+# With its default action, SIGXFSZ ends the process there, and no Python code runs after it.
+FATAL = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+
 
 def child_environment(**changes):
     """For a Python process that imports what this one does, from any folder."""

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from commands import child_environment
+from commands import FATAL, FULL, child_environment
 
 import opgraph
 from opgraph import resources
@@ -52,7 +52,6 @@ def write_all():
 """
 FILES = ["p.ogp", "w.npz", "w.safetensors", "entry"]
 OLD = dict.fromkeys(FILES, b"old")
-ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
 
 
 def start(script, folder, **environment):
@@ -84,18 +83,14 @@ def with_old_files(folder):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_kill_in_the_middle_of_a_write_leaves_the_old_file(tmp_path, name):
-    # With its default action, SIGXFSZ ends the process at the 1000th byte, and no Python code runs after it.
-    fatal = (
-        "signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-    )
-    finish(start(f"{fatal}{ROOM}WRITES[{name!r}]()", with_old_files(tmp_path)), -signal.SIGXFSZ)
+    finish(start(f"{FATAL}{FULL}WRITES[{name!r}]()", with_old_files(tmp_path)), -signal.SIGXFSZ)
     (draft,) = tmp_path.glob(".*.tmp")
     assert contents(tmp_path) == OLD | {draft.name: draft.read_bytes()}
     assert draft.stat().st_size == 1000
 
 
 def test_a_disk_that_fills_up_leaves_the_old_files_and_no_drafts(tmp_path):
-    said = finish(start(f"{ROOM}write_all()", with_old_files(tmp_path)))
+    said = finish(start(f"{FULL}write_all()", with_old_files(tmp_path)))
     assert said == [f"{name}: cannot write: File too large" for name in FILES[:3]]  # the cache says nothing
     assert contents(tmp_path) == OLD
 

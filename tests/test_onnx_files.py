@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import call
+from commands import call, child_environment
 from onnx_models import assert_agree, by_onnxruntime, model_of, onnx, refusal
 from PIL import Image
 
@@ -160,8 +160,8 @@ for call in (lambda: opgraph.compile("colours.onnx"), lambda: opgraph.onnx.to_mo
     except opgraph.Error as error:
         print(error)
 """
-    root = f"import sys; sys.path.insert(0, {str(Path(opgraph.__file__).parent.parent)!r})"
-    result = subprocess.run([sys.executable, "-c", root + script], capture_output=True, text=True, check=True)
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, env=child_environment(), capture_output=True, text=True, check=True)
     assert result.stdout.count("pip install 'opgraph[onnx]'") == 2
 
 

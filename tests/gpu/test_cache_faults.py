@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from commands import child_environment
+from commands import FATAL, FULL, child_environment
 
 import opgraph
 
@@ -25,9 +25,6 @@ try:
 except opgraph.Error as error:
     print(error)
 """
-FULL = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
-# With its default action, SIGXFSZ ends the process at a file's 1000th byte.
-FATAL = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
 
 
 @pytest.fixture(params=["cuda", "cudnn"])
