@@ -47,6 +47,12 @@ def cache_folder(tmp_path_factory):
         yield os.environ["OPGRAPH_CACHE"]
 
 
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGRAPH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     _require(request.param)

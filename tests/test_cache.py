@@ -8,11 +8,7 @@ import pytest
 from runtime import cache
 from runtime.cache import Cache, Recent, key_of
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPGRAPH_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.fixture
@@ -62,15 +58,15 @@ def test_keys_tell_parts_apart():
     assert len({key_of(kind, *each) for each in parts for kind in ("cubin", "choice")}) == 14
 
 
-def test_only_what_a_build_keeps_reaches_the_disk(folder, new_process):
+def test_only_what_a_build_keeps_reaches_the_disk(empty_cache, new_process):
     build = Cache({"carried": b"from a plan"})
     build.put("winner", b"1")
     build.put("loser", b"2")
     for key in ("winner", "carried", "unknown"):
         build.keep(key)
     assert build.kept == {"winner": b"1", "carried": b"from a plan"}
-    assert [path.name for path in folder.iterdir()] == ["winner"]
-    assert folder.stat().st_mode & 0o077 == 0
+    assert [path.name for path in empty_cache.iterdir()] == ["winner"]
+    assert empty_cache.stat().st_mode & 0o077 == 0
     assert [new_process().get(key) for key in ("winner", "loser", "carried")] == [b"1", None, None]
 
 
@@ -81,37 +77,37 @@ def test_a_plans_entry_comes_before_the_disks():
 
 
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
-def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, folder, new_process):
+def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, empty_cache, new_process):
     store("key", b"value")
-    (folder / "key").write_bytes(damage((folder / "key").read_bytes()))
+    (empty_cache / "key").write_bytes(damage((empty_cache / "key").read_bytes()))
     assert new_process().get("key") is None
     store("key", b"again")
     assert new_process().get("key") == b"again"
 
 
-def test_an_entry_under_another_name_is_a_miss(folder, new_process):
+def test_an_entry_under_another_name_is_a_miss(empty_cache, new_process):
     store("key", b"value")
-    (folder / "key").rename(folder / "other")
+    (empty_cache / "key").rename(empty_cache / "other")
     assert new_process().get("other") is None
 
 
 @pytest.mark.parametrize("blocked", ["folder", "entry"])
-def test_a_disk_that_refuses_leaves_the_entry_in_memory(blocked, folder, new_process):
+def test_a_disk_that_refuses_leaves_the_entry_in_memory(blocked, empty_cache, new_process):
     if blocked == "folder":  # permissions would not stop root
-        folder.write_text("a file in the way")
+        empty_cache.write_text("a file in the way")
     else:
-        (folder / "key").mkdir(parents=True)
+        (empty_cache / "key").mkdir(parents=True)
     assert store("key", b"value").kept == {"key": b"value"}
     assert Cache({}).get("key") == b"value"
     assert new_process().get("key") is None
 
 
-def test_threads_that_write_one_key_leave_one_whole_entry(folder, new_process):
+def test_threads_that_write_one_key_leave_one_whole_entry(empty_cache, new_process):
     values = [bytes([n]) * 100_000 for n in range(8)]
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(store, ["key"] * 8, values))
     assert new_process().get("key") in values
-    assert [path.name for path in folder.iterdir()] == ["key"]
+    assert [path.name for path in empty_cache.iterdir()] == ["key"]
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
