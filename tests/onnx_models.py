@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from snippets import fused
 
 import opgraph
 import runtime
@@ -85,8 +86,7 @@ def imported(model, device="cpu", size=2, step=0.0, **options):
 
 def steps_of(graph):
     """The ops of each step of the graph's plan."""
-    plan = opgraph.compile(graph)
-    return [" ".join(plan.graph.producers[name].op for name in step.nodes) for step in plan.steps]
+    return fused(opgraph.compile(graph))
 
 
 def refusal(model, **options):

@@ -21,3 +21,8 @@ def bound(body, dims="N=2"):
 
 def compiled(body, dims="N=2"):
     return opgraph.compile(bound(body, dims))
+
+
+def fused(plan):
+    """The ops of each step."""
+    return [" ".join(plan.graph.producers[name].op for name in step.nodes) for step in plan.steps]

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from snippets import bound
+from snippets import bound, fused
 
 import opgraph
 import runtime
@@ -323,10 +323,6 @@ def test_the_graph_checks_after_every_pass_and_a_second_round_changes_nothing(na
         assert check(graph).types == graph.types
     for rewrite in PASSES:
         assert rewrite(graph) == graph
-
-
-def fused(plan):
-    return [" ".join(plan.graph.producers[name].op for name in step.nodes) for step in plan.steps]
 
 
 @pytest.mark.parametrize(
