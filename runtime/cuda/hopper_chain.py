@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -128,7 +128,7 @@ def _launches(chain: _Chain, teams: int, ahead: int, target: Target) -> list[Lau
     source.define(NEXT_CHANNELS=next.result.shape[1] if next else 0)
     main = outputs[middle]
     source.formula(main, stored=stores_middle, in_registers=outputs[side].result if side else None)
-    idle = replace(main, step=replace(main.step, formula=()), operands=())
+    idle = main.without_formula()
     source.formula(outputs[side] if side else idle, "Side", stored=False)
     source.formula(outputs[next] if next else idle, "Next", stored=bool(next))
     return [source.launch(blocks, 128 * teams, shared)]

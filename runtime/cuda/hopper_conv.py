@@ -105,8 +105,7 @@ def offers(problem: Problem, target: Target) -> Iterator[Candidate | Refusal]:
 def _as_conv(problem: Problem) -> _Conv:
     head, (x, w), staging = problem.product, problem.sources, list[Launch]()
     assert head.slide
-    none = ((0, 0),) * (x.rank - 2)
-    border, pads = (problem.pads(), none) if head.x_fill != head.x_offset else (none, problem.pads())
+    border, pads = problem.border_and_pads()
     margins = ((0, 0), (0, -x.shape[1] % 16), *border)
     image = arranged(x, channels_last(x.rank), staging, margins, head.x_fill, signed=True)
     outputs = problem.reshape_outputs(wgmma.in_2d)

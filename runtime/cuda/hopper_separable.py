@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -140,8 +140,8 @@ def _launches(problems: Sequence[Problem], tiling: _Tiling, target: Target) -> l
     source.define(STRIDE=stride, ROWS=ROWS, OUT=tiling.out, BAND=tiling.band, RESIDENT=tiling.resident)
     source.define(WIDTH=width, CHANNELS=filters, STORED_CHANNELS=outputs.result.shape[3], SHARED=shared)
     source.define(Rows=outputs.result.shape[:3], Grid=outputs.result.shape[:3])
-    idle = replace(middle, step=replace(middle.step, formula=()), operands=())
-    source.formula((before[0] if before else idle).reshape_outputs(wgmma.in_2d), "Expand", stored=False)
+    expand = before[0] if before else middle.without_formula()
+    source.formula(expand.reshape_outputs(wgmma.in_2d), "Expand", stored=False)
     source.formula(middle.reshape_outputs(wgmma.in_2d), "Depthwise", stored=False)
     source.formula(outputs)
     return [*staging, source.launch(_blocks(middle, tiling), 32 * warps, shared)]

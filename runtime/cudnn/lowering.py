@@ -73,11 +73,10 @@ class _Product:
 def _conv(problem: Problem, launches: list[Launch], dense: bool) -> _Product:
     head, (x, w) = problem.product, problem.sources
     assert head.slide
-    order, pads, plain = channels_last(x.rank), problem.pads(), ((0, 0),) * (x.rank - 2)
+    order, plain = channels_last(x.rank), ((0, 0),) * (x.rank - 2)
     multiple = 16 // x.itemsize if head.groups == 1 and head.form == "conv" else 1
     channels, filters = ((0, -size % multiple) for size in (x.shape[1], w.shape[0]))
-    # cuDNN pads with stored zeros, so a zero point must already stand in the image's border.
-    border, pads = (pads, plain) if head.x_fill != head.x_offset else (plain, pads)
+    border, pads = problem.border_and_pads()
     loose = multiple > 1 and not dense
     x = arranged(
         x, order, launches, ((0, 0), channels, *border), head.x_fill, 16 * loose or 1, not loose, signed=True

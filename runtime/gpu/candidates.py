@@ -56,6 +56,19 @@ class Problem:
         ]
         return self.product.slide.pads(shapes[image], shapes[window])
 
+    def border_and_pads(self) -> tuple[Pads, Pads]:
+        """A conv's padding, as the part that must stand in the image and the part left to the kernel.
+
+        cuDNN and the tensor memory accelerator pad with stored zeros, so a zero point needs a border.
+        """
+        pads = self.pads()
+        none = ((0, 0),) * len(pads)
+        return (pads, none) if self.product.x_fill != self.product.x_offset else (none, pads)
+
+    def without_formula(self) -> Problem:
+        """Stands in for a step that a kernel of several steps has room for, and is not given."""
+        return replace(self, step=replace(self.step, formula=()), operands=())
+
     def reshape_outputs(self, change: Callable[[View], View]) -> Problem:
         """With the same change of axes made to the result and to every operand."""
         return replace(self, result=change(self.result), operands=tuple(map(change, self.operands)))
