@@ -6,19 +6,18 @@ import itertools
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from opgraph.types import DTYPES
 from runtime.cudnn.graphs import CudnnLaunch
 from runtime.gpu import driver
 from runtime.gpu.candidates import Launch, Target
-from runtime.gpu.loader import Constants, Loader
+from runtime.gpu.loader import Calls, Constants, Loader
 from runtime.gpu.program import Program
 
 MAX_CONTEXTS = 8
 MAX_BINDINGS = 32
 CALLS_BEFORE_CAPTURE = 3
-Calls: TypeAlias = list[Callable[[int], None]]
 
 
 class Context:

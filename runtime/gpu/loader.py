@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from opgraph.errors import Error
@@ -22,6 +22,8 @@ from runtime.gpu.candidates import Launch, Target
 
 if TYPE_CHECKING:
     from runtime.cudnn.plans import Handle
+
+Calls: TypeAlias = list[Callable[[int], None]]  # bound launches, each a function of a stream
 
 
 def jobs() -> int:
@@ -117,7 +119,7 @@ class Loader:
         find, target = self._find, self.target
         return Handle(lambda spec, engine: find(plan_key(spec, engine, target)))
 
-    def bind(self, launches: Sequence[Launch], bases: Mapping[Buffer, int]) -> list[Callable[[int], None]]:
+    def bind(self, launches: Sequence[Launch], bases: Mapping[Buffer, int]) -> Calls:
         return [
             launch.bind(self, [bases[view.buffer] + view.offset * view.itemsize for view in launch.views])
             for launch in launches

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,13 +14,12 @@ from opgraph.types import DTYPES, INTEGERS, saturate
 from runtime.gpu import clocks, driver
 from runtime.gpu.buffers import Buffer, View
 from runtime.gpu.candidates import Launch, Problem, Unfit
-from runtime.gpu.loader import Constants, Loader
+from runtime.gpu.loader import Calls, Constants, Loader
 
 SAMPLE = 1 << 19  # elements at each end of an inexact result that are compared on the host
 GUARD, UNWRITTEN = 4096, 0x7F  # bytes after each buffer, and what they hold
 STORE_ERROR = {"f8": 2.0**-3, "bf16": 2.0**-7, "f16": 2.0**-10, "f32": 0.0}
 Memory: TypeAlias = dict[Buffer, Any]
-Calls: TypeAlias = Sequence[Callable[[int], None]]
 
 
 class Trial:
