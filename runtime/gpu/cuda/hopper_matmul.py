@@ -164,6 +164,7 @@ def _launches(problem: Problem, quantized: Quantized | None, matmul: Matmul, til
         source.lines.append("using Scales = Weights;")
     _describe_tiling(source, matmul, tiling)
     _describe_outputs(source, problem, quantized, tiling.width, tilings.run(matmul, tiling))
+    source.live_rows(problem.live)
     source.sizes(RowTiles=(rows := ceil_div(x.shape[0], tiling.height * tiling.stacked)))
     across = ceil_div(matmul.columns, tiling.width) * tiling.stacked
     threads = 160 if tiling.consumers == 1 else 128 * (tiling.consumers + 1)

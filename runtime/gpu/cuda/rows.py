@@ -147,6 +147,8 @@ class _Writer:
         self.names: dict[View | str, str] = {}  # of the views in memory, and of the steps' results
 
         order = [*(other for other in first.order if other != axis), axis]
+        all_live = len({problem.live for problem in problems}) == 1 and order == sorted(order)
+        self.source.live_rows(problems[0].live if all_live else None)
         views = list(dict.fromkeys(v for p in problems for v in (*p.sources, *p.operands, p.result)))
         turned = [view.permuted(order) for view in views]
         axes = merged_axes([view.strided(view.shape[:-1], view.strides[:-1]) for view in turned])
@@ -183,7 +185,7 @@ class _Writer:
         source, tiling = self.source, self.tiling
         source.sizes(Rows=self.rows, Columns=self.width)
         source.define(LANES=tiling.lanes, CHUNKS=self.chunks, MIN_BLOCKS=tiling.min_blocks)
-        lines = [*self.constants, "await_inputs();", *self.loads, *self.body, *self.stores]
+        lines = [*self.constants, "if (!row.start()) return;", *self.loads, *self.body, *self.stores]
         source.lines += [
             "template <class Row> DEVICE void steps(Row& row) {",
             *(f"    {n}" for n in lines),

@@ -63,6 +63,11 @@ class KernelSource:
         tensors = f"{self._tensor(x, stride * x.itemsize)}, {self._tensor(indices)}"
         self.lines.append(f"using {name} = Gathered<{tensors}, {self._code(size)}, {self._code(stride)}>;")
 
+    def live_rows(self, live: View | None) -> None:
+        """Defines `Live`, a `LiveRows` for `Problem.live`."""
+        self.views += [live] if live else []
+        self.lines.append(f"using Live = LiveRows<{len(self.views) - 1 if live else -1}>;")
+
     def function(self, instruction: str) -> None:
         """Defines `op_<instruction>`, once, if it is one of `opgraph.functions`."""
         if instruction in FUNCTIONS and instruction not in self.functions:

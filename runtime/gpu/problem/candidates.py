@@ -31,6 +31,9 @@ class Problem:
     `uses` counts the later steps that read the result or a view of it, and the caller if it is an output.
     Where sizes vary, `tuned` gives the values at which it should be fastest. `chosen` names the
     candidate that an earlier build settled on, so that a back end need not rank the others.
+
+    Where tokens are packed, `live` is one i32 on the GPU: how many of the result's rows matter, in row-major
+    order. A kernel may leave the rest unwritten. It is final before the kernel ahead of this one starts.
     """
 
     step: Step
@@ -41,6 +44,7 @@ class Problem:
     uses: int = 1
     tuned: Point = FIXED
     chosen: str = ""
+    live: View | None = None
 
     @property
     def product(self) -> Product:

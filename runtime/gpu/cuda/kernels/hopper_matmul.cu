@@ -30,17 +30,17 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED);
 
 // Calls `body` with the number and the first row of every `stride`-th of this block's tiles.
-template <class Body> DEVICE void for_tiles(const Args& args, int first, int stride, Body body) {
-    const int down = gridDim.x / (STACKED * COLUMN_TILES), tiles = RowTiles::of(args);
+template <class Body> DEVICE void for_tiles(const Args& args, int tiles, int first, int stride, Body body) {
+    const int down = gridDim.x / (STACKED * COLUMN_TILES);
     for (int n = first, tile = blockIdx.x / (STACKED * COLUMN_TILES) + n * down; tile < tiles;
          n += stride, tile += stride * down)
         body(n, ((args.backward ? tiles - 1 - tile : tile) * STACKED + blockIdx.x % STACKED) * HEIGHT);
 }
 
-DEVICE void produce(const Args& args, Shared& shared, const u8* weights) {
+DEVICE void produce(const Args& args, Shared& shared, int tiles, const u8* weights) {
     const int rank = blockIdx.x % CLUSTER;
     Ring<STAGES> ring;
-    for_tiles(args, 0, 1, [&](int, int top) {
+    for_tiles(args, tiles, 0, 1, [&](int, int top) {
 #pragma unroll 1
         for (int step = 0; step < STEPS; step++, ring.advance()) {
             Barrier& full = shared.full[ring.stage];
@@ -166,9 +166,10 @@ DEVICE void sum_in_parts(
     }
 }
 
-template <class Total> DEVICE void consume(const Args& args, Shared& shared, int team, int group, int first_channel) {
+template <class Total>
+DEVICE void consume(const Args& args, Shared& shared, int tiles, int team, int group, int first_channel) {
     const int t = threadIdx.x % 4, channel = first_channel + t * RUN;
-    for_tiles(args, team, TEAMS, [&](int n, int top) {
+    for_tiles(args, tiles, team, TEAMS, [&](int n, int top) {
         const int row = top + group * SLABS * 64 + first_row();
         Row rows[2 * SLABS];
         Formula::Varying<RUN> varying[2 * SLABS][RUNS];
@@ -221,6 +222,7 @@ template <class Total> DEVICE void consume(const Args& args, Shared& shared, int
 extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_matmul(const __grid_constant__ Args args) {
     Shared& shared = shared_memory<Shared>();
     const int warp = warp_index(), column_tile = blockIdx.x / STACKED % COLUMN_TILES;
+    const int tiles = Live::tiles(args, RowTiles::of(args), STACKED * HEIGHT);
     const u8* weights = (const u8*)args.pointers[0] + (i64)column_tile * SLICE_BYTES;
     if (threadIdx.x == 128 * CONSUMERS) {
         prefetch_tensor_map(args.maps);
@@ -244,7 +246,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_mat
     if (warp >= 4 * CONSUMERS) {
         if constexpr (CONSUMERS > 1) setmaxnreg_dec<CONSUMERS == 2 ? 40 : 32>();
         await_inputs();
-        if (threadIdx.x == 128 * CONSUMERS) produce(args, shared, weights);
+        if (threadIdx.x == 128 * CONSUMERS) produce(args, shared, tiles, weights);
     } else {
         if constexpr (CONSUMERS > 1) setmaxnreg_inc<REGISTERS>();
         if (!CONSTANT_OPERANDS) await_inputs();
@@ -253,6 +255,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_mat
         shared.weights_full.wait(0);
         if (CONSTANT_OPERANDS) await_inputs();
         using Total = Either<(PARTS > 0), float, Sum>;
-        consume<Total>(args, shared, warp / 4 / GROUPS, warp / 4 % GROUPS, column_tile * WIDTH);
+        consume<Total>(args, shared, tiles, warp / 4 / GROUPS, warp / 4 % GROUPS, column_tile * WIDTH);
     }
 }

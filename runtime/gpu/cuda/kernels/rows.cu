@@ -24,6 +24,9 @@ struct Row {
     int lane;
     bool is_spare;
 
+    // Awaits the inputs, and says whether the block has a row that matters.
+    DEVICE bool start() const { return await_inputs(), Live::has(args, (Index)block_index(args) * (THREADS / LANES)); }
+
     template <class X> DEVICE auto load(X x) {
         Held<decltype(element_of(x))> held;
         UNROLL for (int c = 0; c < CHUNKS; c++) held.runs[c] = run(x, c);

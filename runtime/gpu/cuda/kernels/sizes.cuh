@@ -76,6 +76,20 @@ template <int N, class S, class I> DEVICE int run_length(const Args& args, I sta
     return S::is_multiple(N) ? N : (int)minimum<I>(N, S::of(args) - start);
 }
 
+// Where tokens are packed, `args.pointers[SLOT]` counts the rows that matter. Else SLOT is -1, and all do.
+template <int SLOT> struct LiveRows {
+    static DEVICE bool has(const Args& args, Index row) {
+        if constexpr (SLOT < 0) return true;
+        else return row < *(const int*)args.pointers[SLOT];
+    }
+
+    // How many of `all` tiles hold one. It reads past L1, so it may come before `await_inputs`.
+    static DEVICE int tiles(const Args& args, int all, int height) {
+        if constexpr (SLOT < 0) return all;
+        else return minimum(all, (*(const volatile int*)args.pointers[SLOT] + height - 1) / height);
+    }
+};
+
 // Kernels take turns at going backward, so that each starts on what the last one left in L2.
 DEVICE u32 block_index(const Args& args) { return args.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
