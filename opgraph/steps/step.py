@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from opgraph.functions import FUNCTIONS
@@ -59,6 +59,10 @@ class Instruction:
     op: str
     args: tuple[str | float, ...]
     table: tuple[int, ...] = ()  # for `lookup`, which ends a formula: 256 values of the result's 8-bit dtype
+
+    def renamed(self, names: Mapping[str, str]) -> Instruction:
+        """With other names for those of its arguments that are in `names`."""
+        return replace(self, args=tuple(names.get(a, a) if isinstance(a, str) else a for a in self.args))
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,8 @@ class KernelSource:
 
         def call(line: Instruction) -> str:
             arguments = ", ".join(map(argument, line.args))
+            if line.op == "offset_sum":  # adds an i32 operand to the head's sum, before that is converted
+                return f"(Value)op_add((int)sum, {arguments.replace('Value', 'int')})"
             if line.op == "lookup":
                 entry = "i8" if min(line.table) < 0 else "u8"
                 return f"op_lookup<{entry}>(args.pointers[{self._table(line.table)}], {arguments})"
@@ -130,9 +132,10 @@ class KernelSource:
             f"    static constexpr int TABLE = {table};",
             f"    template <int N> using Fixed = Runs<{', '.join(['N', *sets['fixed']])}>;",
             f"    template <int N> using Varying = Runs<{', '.join(['N', *sets['varying']])}>;",
-            "    template <class F, class V>",
+            "    template <class S, class F, class V>",
             "    static DEVICE Value apply(",
-            "        const Args& args, Value s, const F& fixed, const V& varying, int i) {",
+            "        const Args& args, S sum, const F& fixed, const V& varying, int i) {",
+            "        const Value s = sum;",
             *(f"        const Value v{index} = {call(line)};" for index, line in enumerate(lines)),
             f"        return {argument(last)};",
             "    }",

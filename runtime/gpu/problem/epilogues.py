@@ -5,7 +5,7 @@ Other quantizers round a conv before they add its residual, which makes the sum 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opgraph.steps import Instruction, Product
@@ -45,11 +45,7 @@ def _joined(product: Problem, pointwise: Problem) -> Problem:
         if operand.tensor != first.result:
             operands.append(operand)
             views.append(view)
-    formula = (*rounded, *(_renamed(line, names) for line in second.formula))
+    formula = (*rounded, *(line.renamed(names) for line in second.formula))
     step = replace(first, result=second.result, operands=tuple(operands), formula=formula)
     exact = product.exact and pointwise.exact
     return replace(pointwise, step=step, sources=product.sources, operands=tuple(views), exact=exact)
-
-
-def _renamed(line: Instruction, names: Mapping[str, str]) -> Instruction:
-    return replace(line, args=tuple(names[arg] if isinstance(arg, str) else arg for arg in line.args))

@@ -197,11 +197,17 @@ def constant(name: str, dtype: str, shape: Sequence[int], pack: Callable[[], np.
     return View(buffer, dtype, tuple(shape), dense_strides(shape, row_major(len(shape))))
 
 
-def repacked(view: View, how: str, shape: Sequence[int], pack: Callable[[np.ndarray], np.ndarray]) -> View:
-    """A constant made from another. `how` must say all that `pack` depends on."""
-    return constant(
-        f"{view.buffer.name!r} {view} {how} {tuple(shape)}", view.dtype, shape, lambda: pack(view.array())
-    )
+def repacked(
+    view: View, how: str, shape: Sequence[int], pack: Callable[[np.ndarray], np.ndarray], dtype: str = ""
+) -> View:
+    """A constant made from another, by default of its dtype. `how` must say all that `pack` depends on."""
+    name = f"{view.buffer.name!r} {view} {how} {tuple(shape)}"
+    return constant(name, dtype or view.dtype, shape, lambda: pack(view.array()))
+
+
+def in_3d(view: View) -> View:
+    """An image as [N, D, H, W, C]."""
+    return view.expanded(2, 5 - view.rank).permuted(channels_last(5))
 
 
 def row_major(rank: int) -> Order:

@@ -26,7 +26,7 @@ DEVICE Results<F, N> evaluate(
     const Args& args, const S (&s)[N], const typename F::template Fixed<N>& fixed,
     const typename F::template Varying<N>& varying) {
     typename F::Value values[N];
-    UNROLL for (int i = 0; i < N; i++) values[i] = F::apply(args, (typename F::Value)s[i], fixed, varying, i);
+    UNROLL for (int i = 0; i < N; i++) values[i] = F::apply(args, s[i], fixed, varying, i);
     if constexpr (F::TABLE >= 0) {
         const auto indices = Pack<i8, N>::of(values);
         Results<F, N> results;

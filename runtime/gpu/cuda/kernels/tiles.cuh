@@ -11,10 +11,11 @@
 #include "problem.cuh"
 
 // Rows of WIDTH bytes, swizzled as TMA writes them. The pattern follows the address, so a matrix
-// may start at any row of a buffer that is aligned to 1024 bytes, and at any 32 bytes of that row.
-template <int WIDTH> DEVICE u64 swizzled(u32 address) {
+// may start at any row of a buffer that is aligned to 1024 bytes, and at any 32 bytes of that row. Each
+// eight rows start EIGHT_ROWS bytes after the eight before.
+template <int WIDTH, int EIGHT_ROWS = 8 * WIDTH> DEVICE u64 swizzled(u32 address) {
     constexpr u64 MODE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3;
-    return (MODE << 30 | WIDTH / 2) << 32 | (1 << 16 | address >> 4);
+    return (MODE << 30 | EIGHT_ROWS / 16) << 32 | (1 << 16 | address >> 4);
 }
 
 // The same matrix, `bytes` on. The address is the low field, and cannot carry out of it.
