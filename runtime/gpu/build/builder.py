@@ -15,7 +15,7 @@ from opgraph.plan import Plan
 from runtime.cache import Cache, key_of
 from runtime.gpu.build.choices import Choice, Task
 from runtime.gpu.build.loader import building
-from runtime.gpu.build.offers import baseline, unmade_offers
+from runtime.gpu.build.offers import baseline, rewritten, unmade_offers
 from runtime.gpu.build.program import Piece, Program, Span, assemble, cover, tasks_of
 from runtime.gpu.cuda.compiler import sources_digest
 from runtime.gpu.cuda.strided_copy import STRIDED_COPY
@@ -53,7 +53,6 @@ class Builder:
         views, self.problems = lay_out(plan, dims, orders)
         self.ports = [views[port.tensor] for port in plan.inputs + plan.outputs]
         self.points, self.cache = points, Cache(plan.cache)
-        self.by_point = [[replace(problem, tuned=point) for problem in self.problems] for point in points]
 
     def tuned(self, target: Target, options: Options, progress: Callable[[int, int], None] | None) -> Build:
         """By trying the candidates on the current GPU, or as an earlier build for these ranges did."""
@@ -83,18 +82,23 @@ class Builder:
         recalled = self._recall(key := self._key(UNTIMED, capability), ("cuda",))
         return recalled and self._finish(*recalled, key)
 
+    def _by_point(self, target: Target, backends: Sequence[str]) -> list[list[Problem]]:
+        tuned = ([replace(problem, tuned=point) for problem in self.problems] for point in self.points)
+        return [rewritten(problems, target, backends) for problems in tuned]
+
     def _key(self, kind: str, *parts: object) -> str:
         return key_of(kind, self.problems, self.points, sources_digest(), *parts)
 
     def _choose(
         self, target: Target, backends: Sequence[str], choose: Callable[[list[Task]], list[Choice]]
     ) -> list[list[Piece]]:
-        for problem in self.by_point[0] if self.points[0] is not FIXED else ():
+        steps = self._by_point(target, backends)
+        for problem in steps[0] if self.points[0] is not FIXED else ():
             try:
                 baseline(problem, target)
             except Unfit as unfit:
                 raise Error(f"{problem.step.result} cannot be built for a range of sizes: {unfit}") from None
-        by_point = [tasks_of(problems, target, backends) for problems in self.by_point]
+        by_point = [tasks_of(problems, target, backends) for problems in steps]
         chosen = iter(choose([task for tasks in by_point for task in tasks.values()]))
         return [cover(tasks, {span: next(chosen) for span in tasks}, target) for tasks in by_point]
 
@@ -104,7 +108,7 @@ class Builder:
             target = Target(**recipe["target"] | {"nvrtc": tuple(recipe["target"]["nvrtc"])})
             return target, [
                 [_remade(problems, tuple(span), Choice.from_json(c), target, backends) for span, c in pieces]
-                for problems, pieces in zip(self.by_point, recipe["programs"], strict=True)
+                for problems, pieces in zip(self._by_point(target, backends), recipe["programs"], strict=True)
             ]
         except (ValueError, TypeError, LookupError):
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from opgraph.errors import printable
 from opgraph.plan import Plan
 from opgraph.plan.text import step_summary
-from opgraph.steps import Attention, Product
+from opgraph.steps import Attention, Norm, Product
 from runtime.gpu.build.offers import offers
 from runtime.gpu.cudnn.graphs import GraphSpec
 from runtime.gpu.cudnn.launch import CudnnLaunch
@@ -21,7 +21,7 @@ def listing(plan: Plan) -> str:
         lines.append(f"step {step_summary(plan, problem.step)}")
         found = (
             offers([problem], Target(), ("cudnn",))
-            if isinstance(problem.step.head, Product | Attention)
+            if isinstance(problem.step.head, Product | Attention | Norm)
             else []
         )
         candidate = next((c for c in found if isinstance(c, Candidate) and c.backend == "cudnn"), None)
@@ -46,6 +46,7 @@ def _graph_lines(spec: GraphSpec) -> list[str]:
         f"  {t.name} = tensor({DATA_TYPES[t.dtype]}, dim={list(t.shape)}, stride={list(t.strides)})"
         for t in spec.tensors
     ]
+    lines += [f"  {name} = {value:g}" for name, value in spec.scalars]
     for index, operation in enumerate(spec.operations):
         options = [
             f"{key}={list(value) if isinstance(value, tuple) else value}" for key, value in operation.options

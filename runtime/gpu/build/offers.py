@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import TypeAlias
 
 from opgraph.steps import (
@@ -53,8 +53,10 @@ from runtime.gpu.cuda import (
     wgmma,
 )
 from runtime.gpu.cudnn import batches, lowering, sdpa
+from runtime.gpu.cudnn import norms as cudnn_norms
 from runtime.gpu.problem.candidates import Candidate, Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.epilogues import with_epilogues_joined
+from runtime.gpu.problem.residuals import with_residuals_recomputed
 from runtime.gpu.problem.unfit import Unfit
 
 LONGEST_SPAN = 4
@@ -65,6 +67,15 @@ def longest_span(problems: Sequence[Problem]) -> int:
     """How many of the last of these steps one kernel might run."""
     by_rows = sum(1 for _ in takewhile(rows.works_by_rows, problems[: -rows.LONGEST_SPAN - 1 : -1]))
     return max(by_rows, min(LONGEST_SPAN, len(problems)))
+
+
+def rewritten(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> list[Problem]:
+    """The same steps, with work moved between them where our kernels for this GPU make that faster."""
+    if "cuda" not in backends:
+        return list(problems)
+    return with_residuals_recomputed(
+        problems, rows.works_by_rows, partial(hopper_matmul.takes, target=target)
+    )
 
 
 def baseline(problem: Problem, target: Target) -> Candidate:
@@ -84,10 +95,10 @@ def offers(problems: Sequence[Problem], target: Target, backends: Sequence[str])
 
 
 def unmade_offers(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
-    """`backends` says who may run products, and whether cuDNN may run attention. We may run all the rest."""
+    """`backends` says who may run products, and whether cuDNN may run attention and norms too."""
     filled = all(problem.result.size for problem in problems)
     allowed = backends if filled and any(map(_is_product, problems)) else ("cuda",)
-    if len(problems) == 1 and isinstance(problems[0].step.head, Attention):
+    if len(problems) == 1 and isinstance(problems[0].step.head, Attention | Norm):
         allowed = ("cuda", *backends) if "cuda" in backends else (*backends, "cuda")  # the preferred first
     for name, matcher in MATCHERS.items() if filled else ():
         try:
@@ -268,6 +279,13 @@ def _attention(problems: Sequence[Problem], target: Target, backends: Sequence[s
         yield from (*ours, *theirs) if backends[0] == "cuda" else (*theirs, *ours)
 
 
+def _rows(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
+    is_norm = len(problems) == 1 and isinstance(problems[0].step.head, Norm)
+    theirs = cudnn_norms.offers(problems[0]) if is_norm else ()
+    ours = rows.offers(problems, target)
+    yield from chain(ours, theirs) if backends[0] == "cuda" else chain(theirs, ours)
+
+
 # Each is shown every span, and offers nothing for those that are not its own. Earlier offers are tried first.
 MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]] = {
     "patches": _on_patches,
@@ -281,5 +299,5 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "attention": _attention,
     "pointwise + reduce": lambda problems, target, _: sums.offers(problems, target),
     "gathers": lambda problems, *_: indexing.offers(problems),
-    "rows": lambda problems, target, _: rows.offers(problems, target),
+    "rows": _rows,
 }

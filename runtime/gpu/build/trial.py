@@ -45,6 +45,7 @@ class Trial:
         made = {problem.result.buffer for problem in problems}
         read_inside = [name for problem in problems for name in set(problem.step.reads)]
         self.results = [p.result for p in problems if p.uses > read_inside.count(p.step.result)]
+        self.results += [problem.statistics for problem in problems if problem.statistics]
         self.inputs: dict[Buffer, Any] = {}
         made_views = [problem.result for problem in problems]
         for problem in problems:

@@ -50,6 +50,11 @@ def is_classifier(problem: Problem) -> bool:
     return x.dtype in ("i8", "u8") and is_plain and few_rows and not problem.product.block
 
 
+def takes(problem: Problem, target: Target) -> bool:
+    is_ours = is_matmul(problem, target) and not is_classifier(problem)
+    return is_ours and any(isinstance(offer, Offer) for offer in offers(problem, target))
+
+
 def quantized_by(product: Problem, scales: Problem, rescale: Problem) -> Quantized | None:
     """If the two steps after a product are a `dynamic_quantize` of its result, which nothing else reads."""
     head, made = scales.step.head, product.result

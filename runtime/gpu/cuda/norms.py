@@ -45,6 +45,11 @@ def norm(problem: Problem) -> list[Launch]:
     source.define(LANES=lanes, SLOTS=slots // lanes, CENTRED=head.centred, EPS_BITS=float_bits(head.eps))
     source.define(WHOLE_RUNS=len(elements) == 1 or elements[-1] % RUN == 0)
     source.tensor("X", problem.sources[0])
+    source.define(KEEPS_STATISTICS=bool(problem.statistics))
+    if problem.statistics:
+        source.tensor("Statistics", in_rows(problem.statistics))
+    else:
+        source.lines.append("using Statistics = Tensor<f32, 0, 4, 0>;")
     source.formula(problem)
     return [source.launch_threads(math.prod(rows) * lanes, max(lanes, THREADS))]
 

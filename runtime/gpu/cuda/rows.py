@@ -149,7 +149,8 @@ class _Writer:
         order = [*(other for other in first.order if other != axis), axis]
         all_live = len({problem.live for problem in problems}) == 1 and order == sorted(order)
         self.source.live_rows(problems[0].live if all_live else None)
-        views = list(dict.fromkeys(v for p in problems for v in (*p.sources, *p.operands, p.result)))
+        every = (view for p in problems for view in (*p.sources, *p.operands, p.result, p.statistics))
+        views = list(dict.fromkeys(filter(None, every)))
         turned = [view.permuted(order) for view in views]
         axes = merged_axes([view.strided(view.shape[:-1], view.strides[:-1]) for view in turned])
         self.rows = [size for size, _ in axes]
@@ -174,7 +175,11 @@ class _Writer:
                 s = "no_head()"
             in_registers = replace(problem, operands=(_OPERAND,) * len(problem.operands))
             self.source.formula(in_registers, f"Formula{index}", stored=False, in_registers=_OPERAND)
-            arguments = ", ".join([f"Formula{index}()", f"row.{s}", *read[len(step.sources) :]])
+            self.body.append(f"const auto s{index} = row.{s};")
+            if problem.statistics:
+                self.source.tensor(f"Statistics{index}", self.in_rows[problem.statistics])
+                self.stores.append(f"row.store_statistics(Statistics{index}(), s{index});")
+            arguments = ", ".join([f"Formula{index}()", f"s{index}", *read[len(step.sources) :]])
             self.body.append(f"const auto {name} = row.finish({arguments});")
             store = "store"
         if stored:

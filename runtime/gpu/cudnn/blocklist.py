@@ -15,7 +15,10 @@ from runtime.gpu.cudnn.library import release
 _FORMS = {
     "engine": (r"eng\d+(_k\d+=-?\d+)*", "eng4, or one setting of it such as eng4_k24=3"),
     "cudnn": (r"\d+(\.\d+){0,2}", "9, 9.19 or 9.19.0"),
-    "op": ("conv_fprop|conv_dgrad|conv_wgrad|matmul", "conv_fprop, conv_dgrad, conv_wgrad or matmul"),
+    "op": (
+        "conv_fprop|conv_dgrad|conv_wgrad|matmul|sdpa|layernorm|rmsnorm",
+        "conv_fprop, conv_dgrad, conv_wgrad, matmul, sdpa, layernorm or rmsnorm",
+    ),
     "dtype": ("i8|f8|f16|bf16|f32", "i8, f8, f16, bf16 or f32"),
     "reason": ("(?s).*", "text"),
 }

@@ -25,10 +25,14 @@ class Operation:
 
 @dataclass(frozen=True)
 class GraphSpec:
-    """The first operation is a product or SDPA. The last one makes the last tensor. Uids count from 1."""
+    """The first operation is a product, a norm or SDPA. The last one makes the last tensor.
+
+    `scalars` are f32 values on the host. Uids count from 1, through the tensors and then those.
+    """
 
     tensors: tuple[TensorSpec, ...]
     operations: tuple[Operation, ...]
+    scalars: tuple[tuple[str, float], ...] = ()
 
     @property
     def accumulator(self) -> str:

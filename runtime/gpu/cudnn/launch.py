@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from runtime.cache import key_of
 from runtime.gpu.cudnn.graphs import GraphSpec
@@ -16,6 +19,12 @@ from runtime.gpu.problem.views import View, allocate
 
 def plan_key(spec: GraphSpec, engine: str, target: Target) -> str:
     return key_of("cudnn", spec, engine, target, versions())
+
+
+@functools.cache
+def _on_the_host(value: float) -> np.ndarray:
+    """The cache keeps its address valid."""
+    return np.array([value], np.float32)
 
 
 @dataclass(frozen=True)
@@ -59,5 +68,6 @@ class CudnnLaunch:
         return shared_handle().load(self.spec, self.engine, code)
 
     def bind(self, loaded: LoadedPlan, addresses: Sequence[int], point: Point, target: Target) -> Bound:
-        pointers = dict(enumerate(addresses[: len(self.tensors)], 1))
+        scalars = (_on_the_host(value).ctypes.data for _, value in self.spec.scalars)
+        pointers = dict(enumerate((*addresses[: len(self.tensors)], *scalars), 1))
         return BoundPlan(loaded, pointers, addresses[-1] if self.workspace else 0)

@@ -18,6 +18,7 @@ DATA_TYPES = {
     "bf16": "BFLOAT16",
     "f32": "FLOAT",
 }
+NORMS = ("layernorm", "rmsnorm")
 
 
 @functools.cache
@@ -101,16 +102,20 @@ def operation_graph(spec: GraphSpec, handle: Any = None) -> Any:
         )
         for uid, tensor in enumerate(inputs, 1)
     }
+    for uid, (name, _) in enumerate(spec.scalars, len(spec.tensors) + 1):
+        values[name] = graph.tensor([1] * 4, [1] * 4, types["f32"], is_pass_by_value=True, name=name, uid=uid)
     for index, operation in enumerate(spec.operations):
         options = {
             key: list(value) if isinstance(value, tuple) else value for key, value in operation.options
         }
         compute = types["f32" if index else spec.accumulator]
-        value = getattr(graph, operation.op)(
-            *map(values.get, operation.inputs), **options, compute_data_type=compute
-        )
-        if operation.op == "sdpa":
-            value, _ = value  # the second is for training
+        arguments = [values[name] for name in operation.inputs]
+        if operation.op in NORMS:
+            options |= dict(zip(("input", "scale", "bias", "epsilon"), arguments, strict=True))
+            options["norm_forward_phase"], arguments = cudnn.norm_forward_phase.INFERENCE, []
+        value = getattr(graph, operation.op)(*arguments, **options, compute_data_type=compute)
+        if operation.op in ("sdpa", *NORMS):
+            value, *_ = value  # the others are for training
         values[f"t{index}"] = value.set_data_type(compute)
         if not index:  # a gradient's shape cannot be inferred
             value.set_dim(list(output.shape))

@@ -34,6 +34,8 @@ class Problem:
 
     Where tokens are packed, `live` is one i32 on the GPU: how many of the result's rows matter, in row-major
     order. A kernel may leave the rest unwritten. It is final before the kernel ahead of this one starts.
+
+    A norm with `statistics` stores each row's there too, for a later step that makes its result again.
     """
 
     step: Step
@@ -45,6 +47,7 @@ class Problem:
     tuned: Point = FIXED
     chosen: str = ""
     live: View | None = None
+    statistics: View | None = None
 
     @property
     def product(self) -> Product:

@@ -21,6 +21,7 @@ from opgraph.steps import (
     Cumsum,
     Gather,
     Move,
+    Norm,
     Pad,
     Pool,
     Product,
@@ -57,12 +58,23 @@ def lay_out(
     views = [step for step in plan.steps if layout.is_view(step)]
     for step in reversed(views):  # whoever reads a view reads its source's memory
         uses[step.sources[0]] += uses[step.result]
+    inexact = _inexact_values(plan)  # a norm of one has no bytes to keep, and cuDNN may run it
     for step in ordered:
         sources, result = tuple(map(layout.view, step.sources)), layout.view(step.result)
         loaded = [(layout.view(operand.tensor), operand.trailing) for operand in step.operands]
         operands = tuple(view.expanded(view.rank, more).broadcast(result.shape) for view, more in loaded)
-        problems.append(Problem(step, sources, operands, result, plan.is_exact(step), uses[step.result]))
+        exact = plan.is_exact(step) and not (isinstance(step.head, Norm) and step.result in inexact)
+        problems.append(Problem(step, sources, operands, result, exact, uses[step.result]))
     return {port.tensor: layout.view(port.tensor) for port in plan.inputs + plan.outputs}, problems
+
+
+def _inexact_values(plan: Plan) -> set[str]:
+    """The results of inexact steps, and all that is made from them."""
+    found: set[str] = set()
+    for step in plan.steps:
+        if not plan.is_exact(step) or not found.isdisjoint(step.reads):
+            found.add(step.result)
+    return found
 
 
 def sliced(source: View, head: Slice, shape: tuple[int, ...]) -> View:

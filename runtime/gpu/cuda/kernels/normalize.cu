@@ -33,6 +33,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalize(const __grid_con
         }
     });
     if (row >= Rows::product(args)) return;
+    if constexpr (KEEPS_STATISTICS) {
+        go_to(0);
+        if (thread % LANES == 0) Statistics::store(args, at, normalizer.statistics());
+    }
     constexpr int EACH = WHOLE_RUNS ? RUN : 1;
     for (Index start = thread % LANES * EACH; start < length; start += LANES * EACH) {
         const int count = minimum<Index>(EACH, length - start);

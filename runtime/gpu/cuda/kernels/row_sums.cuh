@@ -76,5 +76,8 @@ template <bool CENTRED> struct Normalizer {
         gain = 1.f / sqrtf(variance + eps);
     }
 
+    // As `problem/residuals.py` reads them.
+    DEVICE Pack<f32, 4> statistics() const { return Pack<f32, 4>::of({mean, rest, gain, 0.f}); }
+
     DEVICE float operator()(float x) const { return (x - mean - rest) * gain; }
 };

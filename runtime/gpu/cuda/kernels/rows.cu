@@ -13,7 +13,10 @@
 #include "scales.cuh"
 
 template <class T> struct Held { Pack<T, RUN> runs[CHUNKS]; };
-struct Values { float runs[CHUNKS][RUN]; };
+struct Values {
+    float runs[CHUNKS][RUN];
+    Pack<f32, 4> statistics;  // if a norm made them
+};
 struct Scales { float of_run[CHUNKS]; };
 // A constant row of f32, as [CHUNKS, 2, LANES, RUN / 2], so that each of a warp's loads is of adjacent bytes.
 template <class X> struct Interleaved {};
@@ -48,6 +51,10 @@ struct Row {
         }
     }
 
+    template <class Y> DEVICE void store_statistics(Y, const Values& normalized) {
+        if (!is_spare && lane == 0) Y::store(args, place(0), normalized.statistics);
+    }
+
     // The formula takes every operand as a run of f32.
     template <class F, class... Operands> DEVICE auto finish(F, const Values& s, const Operands&... operands) {
         Held<typename F::Y::Element> held;
@@ -68,7 +75,9 @@ struct Row {
         normalizer.template measure<LANES, CHUNKS>(Columns::of(args), __uint_as_float(eps_bits), [&](auto add) {
             UNROLL for (int c = 0; c < CHUNKS; c++) add(c, run(x, c), count(c));
         });
-        return mapped(x, [&](float value, int) { return normalizer(value); });
+        Values values = mapped(x, [&](float value, int) { return normalizer(value); });
+        values.statistics = normalizer.statistics();
+        return values;
     }
 
     template <int BLOCK, class X> DEVICE Scales scales(const X& x) {
