@@ -11,6 +11,8 @@ import judge
 import problems
 import pytest
 import ranged_cases
+from networks import plan_of
+from row_cases import after_floats
 from shipped import NAMES, shipped
 
 import opgraph
@@ -56,6 +58,7 @@ def plans():
     cases = [*map(problems.quantized, problems.SEEDS), *map(float_problems.inexact, float_problems.SEEDS)]
     rarer = [case.plan() for case in ranged_cases.CASES.values() if re.search("cumsum|nms", case.body)]
     attentions = [opgraph.compile(case.graph()) for case in attention_cases.CASES]
+    rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))
     return [*map(judge.compiled, cases), *map(example, GRAPHS), *attentions, *rarer]
 
 
@@ -154,6 +157,8 @@ def test_cudnn_validates_every_graph(specs):
         "conv_wgrad",
         "matmul",
         "sdpa",
+        "layernorm",
+        "rmsnorm",
     }
     for spec in specs:
         operation_graph(spec)

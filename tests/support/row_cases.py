@@ -25,6 +25,27 @@ def normed(shape, width, op, dtype="f32"):
     return f"input x: {dtype}[{shape}]; param g: f32[{width}]; param b: f32[{width}]; output y = {op}"
 
 
+def post_norm(rows, width, norm="layer_norm(g, b)", dtype="f16", rest=""):
+    """A norm between two matmuls. The second reads its result rounded, and adds it as it was."""
+    return f"""input x: i8[{rows}, 64](scale=0.02)
+    input r: {dtype}[{rows}, {width}]
+    param g: f32[{width}]
+    param b: f32[{width}]
+    param smoothing: f32[{width}]
+    param v: i8[{width}, 64](scale=0.01)
+    param w: i8[{width}, {width}](scale=0.001)
+    n = linear(x, v) |> add(r) |> cast({dtype}) |> {norm} |> cast({dtype})
+    output y = mul(n, smoothing) |> dynamic_quantize |> linear(w) |> add(n) |> cast({dtype})
+    {rest}"""
+
+
+def after_floats(rows, width, norm, dtype):
+    """A norm of a sum of floats, whose bytes are not promised."""
+    return f"""input x: {dtype}[{rows}, 64]; param w: {dtype}[{width}, 64]
+    param g: f32[{width}]; param b: f32[{width}]
+    output y = linear(x, w) |> {norm} |> cast({dtype})"""
+
+
 FUSED = {
     "384": encoder("3, 7", 384),
     "768, many rows": encoder(2200, 768, "bf16"),
@@ -37,6 +58,8 @@ FUSED = {
         "9, 72", 72, "rms_norm(x, g) |> requantize(scale=0.05) |> gelu |> requantize(scale=0.02)"
     ),
     "channels": normed("9, 20, 3, 5", 20, "layer_norm(x, g, b, axis=1) |> add(x)"),
+    "masked": """input x: f16[9, 72]; input real: bool[9, 1]; param g: f32[72]; param b: f32[72]
+        output y = where(real, layer_norm(x, g, b), 0)""",
     "bytes": """input x: i8[9, 100](scale=0.1, zero_point=3); input g: f16[100]; input gate: f32[9, 1]
         output y = rms_norm(x, g) |> mul(gate) |> requantize(scale=0.02, dtype=f8)""",
 }

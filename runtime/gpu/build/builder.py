@@ -53,6 +53,7 @@ class Builder:
         views, self.problems = lay_out(plan, dims, orders)
         self.ports = [views[port.tensor] for port in plan.inputs + plan.outputs]
         self.points, self.cache = points, Cache(plan.cache)
+        self.by_point = [[replace(problem, tuned=point) for problem in self.problems] for point in points]
 
     def tuned(self, target: Target, options: Options, progress: Callable[[int, int], None] | None) -> Build:
         """By trying the candidates on the current GPU, or as an earlier build for these ranges did."""
@@ -82,9 +83,8 @@ class Builder:
         recalled = self._recall(key := self._key(UNTIMED, capability), ("cuda",))
         return recalled and self._finish(*recalled, key)
 
-    def _by_point(self, target: Target, backends: Sequence[str]) -> list[list[Problem]]:
-        tuned = ([replace(problem, tuned=point) for problem in self.problems] for point in self.points)
-        return [rewritten(problems, target, backends) for problems in tuned]
+    def _rewritten(self, target: Target, backends: Sequence[str]) -> list[list[Problem]]:
+        return [rewritten(problems, target, backends) for problems in self.by_point]
 
     def _key(self, kind: str, *parts: object) -> str:
         return key_of(kind, self.problems, self.points, sources_digest(), *parts)
@@ -92,7 +92,7 @@ class Builder:
     def _choose(
         self, target: Target, backends: Sequence[str], choose: Callable[[list[Task]], list[Choice]]
     ) -> list[list[Piece]]:
-        steps = self._by_point(target, backends)
+        steps = self._rewritten(target, backends)
         for problem in steps[0] if self.points[0] is not FIXED else ():
             try:
                 baseline(problem, target)
@@ -108,7 +108,9 @@ class Builder:
             target = Target(**recipe["target"] | {"nvrtc": tuple(recipe["target"]["nvrtc"])})
             return target, [
                 [_remade(problems, tuple(span), Choice.from_json(c), target, backends) for span, c in pieces]
-                for problems, pieces in zip(self._by_point(target, backends), recipe["programs"], strict=True)
+                for problems, pieces in zip(
+                    self._rewritten(target, backends), recipe["programs"], strict=True
+                )
             ]
         except (ValueError, TypeError, LookupError):
             return None

@@ -64,6 +64,7 @@ class Tiling:
     resident: bool
     abreast: int = 1
     stacked: int = 1
+    staggered: bool = False
     stages: int = 0
     shared: int = 0
     down: int = 0  # how many blocks, or pairs that share weights, divide the rows
@@ -79,14 +80,20 @@ class Tiling:
     def __str__(self) -> str:
         words = [f"{self.height}x{self.width}x{self.depth}", f"{self.teams}x{self.groups} warpgroups"]
         words += [f"{self.parts} partial sums"] * (self.parts > 1)
+        words += ["staggered"] * self.staggered
         words += ["resident" if self.resident else "streamed"]
         words += [f"{self.abreast} share rows"] * (self.abreast > 1)
         return ", ".join(words + [f"{self.stacked} share weights"] * (self.stacked > 1))
 
 
 def steps(matmul: Matmul, tiling: Tiling) -> int:
-    """How many stages make a tile."""
+    """How many blocks make a tile, or with no blocks how many stages."""
     return ceil_div(matmul.terms, matmul.block or tiling.depth)
+
+
+def span(matmul: Matmul, tiling: Tiling) -> int:
+    """How many stages make a step."""
+    return max(matmul.block // tiling.depth, 1)
 
 
 def cuts(matmul: Matmul, tiling: Tiling) -> int:
@@ -95,7 +102,7 @@ def cuts(matmul: Matmul, tiling: Tiling) -> int:
 
 
 def unrolled(matmul: Matmul, tiling: Tiling) -> int:
-    """How many stages' products overlap in one turn of the loop."""
+    """How many steps' products overlap in one turn of the loop."""
     most = LONGEST_TURN // (tiling.slabs * cuts(matmul, tiling)) if tiling.parts > 1 else 1
     return max(count for count in range(1, most + 1) if steps(matmul, tiling) % count == 0)
 
@@ -116,7 +123,7 @@ def _spare_registers(matmul: Matmul, tiling: Tiling, *, early_operands: bool) ->
     sums = tiling.slabs * tiling.width // 2
     operands, parts = sums * matmul.varying_bytes // 4, tiling.parts * tiling.width // 2
     parts += 2 * tiling.slabs * unrolled(matmul, tiling) - 16 if matmul.block else 0
-    operands += min(matmul.quantized, 128) // 2  # a block's values wait for its peak
+    operands += 16 * bool(matmul.quantized)  # a block's values wait for its peak, in the place of its sums
     held = operands + parts if early_operands else max(operands, parts)
     return wgmma.REGISTERS[tiling.consumers] - SPARE_REGISTERS - sums - held
 
@@ -167,7 +174,7 @@ def _counts(matmul: Matmul, tiling: Tiling) -> tuple[int, int]:
 def _fitted(matmul: Matmul, tiling: Tiling, target: Target) -> Tiling | None:
     """The tiling with its grid, and as deep a ring as fits and is of use."""
     rows, across = _counts(matmul, tiling)
-    count, depth = steps(matmul, tiling), matmul.block or tiling.depth
+    count, depth = steps(matmul, tiling) * span(matmul, tiling), tiling.depth
     # Where one wave of blocks would leave multiprocessors idle, two or three shorter ones may not.
     downs = [max(1, min(rows, waves * target.multiprocessors // across)) for waves in (1, 2, 3)]
     down = min(downs, key=lambda n: ceil_div(n * across, target.multiprocessors) * (ceil_div(rows, n) + 2))
@@ -176,7 +183,8 @@ def _fitted(matmul: Matmul, tiling: Tiling, target: Target) -> Tiling | None:
     table = wgmma.table_bytes(matmul.fixed_bytes, tiling.width, run(matmul, tiling))
     fixed = round_up(count * tiling.width * depth * tiling.resident + table + BARRIER_BYTES, 1024)
     wanted = min(count * tiles, MOST_STAGES)
-    least = min(wanted, max(3, tiling.parts + 1))
+    in_use = span(matmul, tiling) * (1 + ceil_div(max(tiling.parts - 1, 0), tiling.slabs))
+    least = min(count * tiles, max(3, in_use + 1))
     # A block with one tile leaves half the memory, if it can, so that the next kernel can start beside it.
     half = target.shared_memory // 2 - 1024
     fits_in_half = tiles == 1 and fixed + max(least, min(wanted, 4)) * stage <= half
@@ -198,7 +206,8 @@ def cycles(matmul: Matmul, tiling: Tiling, target: Target) -> float:
     rate = min(L2_BYTES_A_CYCLE * max(target.multiprocessors / blocks, 1), MOST_BYTES_A_CYCLE)
     loading = (height / tiling.abreast + weights / tiling.stacked) * terms / rate
     results = height * width * (matmul.itemsize + matmul.varying_bytes)
-    waiting = LOAD_LATENCY * count / max(tiling.stages - 1, 1) if tiling.stages < count * tiles else 0
+    slices, ahead = terms // tiling.depth, max(tiling.stages - span(matmul, tiling), 1)
+    waiting = LOAD_LATENCY * slices / ahead if tiling.stages < slices * tiles else 0
 
     each = tiling.slabs * width / 2  # results for a thread
     scaling = each * count * (2 if matmul.block else cuts(matmul, tiling) * bool(tiling.parts))

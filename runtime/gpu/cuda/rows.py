@@ -45,7 +45,8 @@ class Tiling:
 
 
 def works_by_rows(problem: Problem) -> bool:
-    head, views = problem.step.head, (*problem.sources, *problem.operands, problem.result)
+    operands = (view for view in problem.operands if view.dtype != "bool")
+    head, views = problem.step.head, (*problem.sources, *operands, problem.result)
     if problem.step.integer or not all(view.dtype in (*FLOATS, *SCALABLE) for view in views):
         return False
     return (

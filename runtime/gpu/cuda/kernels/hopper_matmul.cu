@@ -10,22 +10,23 @@
 //   warpgroup 1 │ SLABS × 64│
 //               └───────────┘
 //
-// A stage is SLICES × DEPTH bytes of each row of a tile. Weights are RESIDENT in shared memory, or else come with
+// A stage is DEPTH bytes of each row of a tile. Weights are RESIDENT in shared memory, or else come with
 // each stage. Blocks may form a cluster: ABREAST of them share their rows, or STACKED ones their weights.
 // Each then loads a part of what they share, and multicasts it. The weights lie as [slice, column, DEPTH].
 #include "tile_scales.cuh"
 
 constexpr int CONSUMERS = TEAMS * GROUPS, HEIGHT = GROUPS * SLABS * 64, RUNS = WIDTH / (4 * RUN);
+constexpr int SLICES = STEPS * SPAN;  // the stages of a tile. A step is SPAN of them: one block, if there are blocks
 constexpr int CLUSTER = ABREAST * STACKED;
 static_assert(ABREAST == 1 || STACKED == 1);
 constexpr int COLUMN_TILES = (CHANNELS + WIDTH - 1) / WIDTH, SLICE_BYTES = WIDTH * DEPTH;  // of weights
 constexpr i64 WEIGHT_PITCH = (CHANNELS + 4 * RUN - 1) / (4 * RUN) * (4 * RUN) * (i64)DEPTH;  // from a slice to the next
 
 struct Shared {
-    alignas(1024) u8 rows[STAGES][SLICES][HEIGHT * DEPTH];
-    alignas(1024) u8 weights[RESIDENT ? STEPS : STAGES][SLICES][SLICE_BYTES];
+    alignas(1024) u8 rows[STAGES][HEIGHT * DEPTH];
+    alignas(1024) u8 weights[RESIDENT ? SLICES : STAGES][SLICE_BYTES];
     FixedTable<Formula, RUN, WIDTH, CHANNELS> fixed;
-    Barrier full[STAGES], empty[STAGES], turn[TEAMS], weights_full;
+    Barrier full[STAGES], empty[STAGES], turn[CONSUMERS], weights_full;
 };
 static_assert(sizeof(Shared) <= SHARED);
 
@@ -42,22 +43,20 @@ DEVICE void produce(const Args& args, Shared& shared, int tiles, const u8* weigh
     Ring<STAGES> ring;
     for_tiles(args, tiles, 0, 1, [&](int, int top) {
 #pragma unroll 1
-        for (int step = 0; step < STEPS; step++, ring.advance()) {
+        for (int slice = 0; slice < SLICES; slice++, ring.advance()) {
             Barrier& full = shared.full[ring.stage];
             shared.empty[ring.stage].wait(ring.parity ^ 1);
-            full.arrive_expecting(sizeof(shared.rows[0]) + (RESIDENT ? 0 : sizeof(shared.weights[0])));
-            UNROLL for (int slice = 0; slice < SLICES; slice++) {
-                u8* rows = shared.rows[ring.stage][slice];
-                const int column = (step * SLICES + slice) * DEPTH, skipped = rank * (HEIGHT / ABREAST);
-                if constexpr (ABREAST == 1) tma_load_2d(rows, args.maps, column, top, full);
-                else tma_multicast_2d<CLUSTER>(rows + skipped * DEPTH, args.maps, column, top + skipped, full);
-                if constexpr (!RESIDENT) {
-                    const int part = rank % STACKED * (SLICE_BYTES / STACKED);
-                    const u8* from = weights + (step * SLICES + slice) * WEIGHT_PITCH + part;
-                    u8* to = shared.weights[ring.stage][slice] + part;
-                    if constexpr (STACKED == 1) tma_load_bulk(to, from, SLICE_BYTES, full);
-                    else tma_multicast_bulk<CLUSTER>(to, from, SLICE_BYTES / STACKED, full);
-                }
+            full.arrive_expecting(sizeof(shared.rows[0]) + (RESIDENT ? 0 : SLICE_BYTES));
+            u8* rows = shared.rows[ring.stage];
+            const int column = slice * DEPTH, skipped = rank * (HEIGHT / ABREAST);
+            if constexpr (ABREAST == 1) tma_load_2d(rows, args.maps, column, top, full);
+            else tma_multicast_2d<CLUSTER>(rows + skipped * DEPTH, args.maps, column, top + skipped, full);
+            if constexpr (!RESIDENT) {
+                const int part = rank % STACKED * (SLICE_BYTES / STACKED);
+                const u8* from = weights + slice * WEIGHT_PITCH + part;
+                u8* to = shared.weights[ring.stage] + part;
+                if constexpr (STACKED == 1) tma_load_bulk(to, from, SLICE_BYTES, full);
+                else tma_multicast_bulk<CLUSTER>(to, from, SLICE_BYTES / STACKED, full);
             }
         }
     });
@@ -77,29 +76,34 @@ DEVICE void pass_turn(Shared& shared, int team) {
 
 // Starts the products of one of a stage's CUTS, for COUNT slabs from `slab` on.
 template <int COUNT> DEVICE void multiply(
-    Shared& shared, int stage, int step, int cut, int slab, Sum (*sums)[WIDTH / 2], bool accumulate) {
-    constexpr int BYTES = SLICES * DEPTH / CUTS;
+    Shared& shared, int stage, int slice, int cut, int slab, Sum (*sums)[WIDTH / 2], bool accumulate) {
+    constexpr int BYTES = DEPTH / CUTS;
     // Above 18 bits, an address holds the block's rank in its cluster.
     const u64 a = swizzled<DEPTH>((shared_address(shared.rows[stage]) & 0x3ffff) + slab * 64 * DEPTH);
-    const u64 b = swizzled<DEPTH>(shared_address(shared.weights[RESIDENT ? step : stage]) & 0x3ffff);
+    const u64 b = swizzled<DEPTH>(shared_address(shared.weights[RESIDENT ? slice : stage]) & 0x3ffff);
     wgmma_fence();
     UNROLL for (int k = cut * BYTES; k < (cut + 1) * BYTES; k += 32) {
         UNROLL for (int i = 0; i < COUNT; i++)
-            wgmma(sums[i], advanced(a, (k / DEPTH * HEIGHT + i * 64) * DEPTH + k % DEPTH),
-                  advanced(b, k / DEPTH * SLICE_BYTES + k % DEPTH), accumulate || k % BYTES);
+            wgmma(sums[i], advanced(a, i * 64 * DEPTH + k), advanced(b, k), accumulate || k % BYTES);
     }
     wgmma_commit();
 }
 
 DEVICE void sum_whole(Shared& shared, Ring<STAGES> ring, int team, int group, Sum (&sums)[SLABS][WIDTH / 2]) {
-    int last = 0;
-#pragma unroll 1
-    for (int step = 0; step < STEPS; step++, ring.advance()) {
+    const auto start = [&](int slice, bool accumulate) {
         shared.full[ring.stage].wait(ring.parity);
-        multiply<SLABS>(shared, ring.stage, step, 0, group * SLABS, sums, step);
-        if (step == STEPS - 1) pass_turn(shared, team);
+        multiply<SLABS>(shared, ring.stage, slice, 0, group * SLABS, sums, accumulate);
+        if (slice == SLICES - 1) pass_turn(shared, team);
+    };
+    // The first stands apart, so that the assembler sees that the last tile's sums are dead in its epilogue.
+    start(0, false);
+    int last = ring.stage;
+#pragma unroll 1
+    for (int slice = 1; slice < SLICES; slice++) {
+        ring.advance();
+        start(slice, true);
         wgmma_wait<1>();
-        if (step) release(shared, last);
+        release(shared, last);
         last = ring.stage;
     }
     wgmma_wait<0>();
@@ -132,30 +136,36 @@ struct BlockScales {
     }
 };
 
-// For block scales, where a stage is one block, and for f8, where it is CUTS short sums. Each slab's sum goes to one
+// For block scales, where a step is one block, and for f8, where it is CUTS short sums. Each slab's sum goes to one
 // of PARTS sets of accumulators, and is added to its total while the tensor cores fill the other sets, or serve the
 // other warpgroups. None is in flight where the loop turns, or the assembler would make every wgmma wait.
 DEVICE void sum_in_parts(
-    const Args& args, Shared& shared, Ring<STAGES> ring, int team, int group, BlockScales& blocks,
+    const Args& args, Shared& shared, Ring<STAGES> ring, u32 first, int team, int group, BlockScales& blocks,
     float (&totals)[SLABS][WIDTH / 2]) {
-    constexpr int A_STAGE = CUTS * SLABS, UNITS = UNROLLED * A_STAGE, SETS = maximum(PARTS, 1);
+    constexpr int A_STEP = CUTS * SLABS, UNITS = UNROLLED * A_STEP, SETS = maximum(PARTS, 1);
     Sum parts[SETS][WIDTH / 2];
     Ring<STAGES> oldest = ring;
 #pragma unroll 1
     for (int step = 0; step < STEPS; step += UNROLLED) {
         UNROLL for (int unit = 0; unit < UNITS + SETS - 1; unit++) {
             if (unit < UNITS) {
-                if (unit % A_STAGE == 0) shared.full[ring.stage].wait(ring.parity);
-                multiply<1>(shared, ring.stage, step + unit / A_STAGE, unit / SLABS % CUTS,
-                            group * SLABS + unit % SLABS, &parts[unit % SETS], false);
-                if (unit % A_STAGE == A_STAGE - 1) ring.advance();
+                Ring<STAGES> next = ring;
+                if (STAGGERED) shared.turn[group].wait((first + step * A_STEP + unit) % 2 ^ (group == 0));
+                UNROLL for (int i = 0; i < SPAN; i++, next.advance()) {
+                    if (unit % A_STEP == 0) shared.full[next.stage].wait(next.parity);
+                    multiply<1>(shared, next.stage, (step + unit / A_STEP) * SPAN + i, unit / SLABS % CUTS,
+                                group * SLABS + unit % SLABS, &parts[unit % SETS], i);
+                }
+                if (STAGGERED && threadIdx.x % 32 == 0) shared.turn[(group + 1) % GROUPS].arrive();
+                if (unit % A_STEP == A_STEP - 1) ring = next;
                 if (unit == UNITS - 1 && step + UNROLLED == STEPS) pass_turn(shared, team);
             }
-            const int done = unit - (SETS - 1), slot = done / A_STAGE, slab = done % SLABS;
+            const int done = unit - (SETS - 1), slot = done / A_STEP, slab = done % SLABS;
             if (done < 0) continue;
-            wgmma_wait_for_all_but<SETS>(minimum(SETS - 1, UNITS - 1 - done));
+            wgmma_wait_for_all_but<8>(minimum(minimum(SETS - 1, UNITS - 1 - done) * SPAN, 7));
             pin(parts[done % SETS]);
-            if (done % A_STAGE == A_STAGE - 1) release(shared, oldest.stage), oldest.advance();
+            UNROLL for (int i = 0; i < SPAN * (done % A_STEP == A_STEP - 1); i++)
+                release(shared, oldest.stage), oldest.advance();
             UNROLL for (int i = 0; i < WIDTH / 2; i++) {
                 const float scale = blocks.scales[slot][2 * slab + i / 2 % 2];
                 totals[slab][i] = fmaf(parts[done % SETS][i], scale, totals[slab][i]);
@@ -187,7 +197,7 @@ DEVICE void consume(const Args& args, Shared& shared, int tiles, int team, int g
         if constexpr (EARLY_OPERANDS) for_runs(load);
         else for_runs(warm);
 
-        const auto ring = Ring<STAGES>::after((u32)n * STEPS);
+        const auto ring = Ring<STAGES>::after((u32)n * SLICES);
         const auto await_turn = [&] {
             if (TEAMS > 1) shared.turn[team].wait(n / TEAMS % 2 ^ (team == 0));
         };
@@ -197,7 +207,7 @@ DEVICE void consume(const Args& args, Shared& shared, int tiles, int team, int g
             scales.start(args);
             UNROLL for (int i = 0; i < SLABS * WIDTH / 2; i++) sums[i / (WIDTH / 2)][i % (WIDTH / 2)] = 0;
             await_turn();
-            sum_in_parts(args, shared, ring, team, group, scales, sums);
+            sum_in_parts(args, shared, ring, (u32)n * STEPS * CUTS * SLABS, team, group, scales, sums);
         } else {
             await_turn();
             sum_whole(shared, ring, team, group, sums);
@@ -227,17 +237,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_mat
     if (threadIdx.x == 128 * CONSUMERS) {
         prefetch_tensor_map(args.maps);
         for (int i = 0; i < STAGES; i++) shared.full[i].init(1), shared.empty[i].init(4 * GROUPS * CLUSTER);
-        for (int i = 0; i < TEAMS; i++) shared.turn[i].init(4 * GROUPS);
+        for (int i = 0; i < CONSUMERS; i++) shared.turn[i].init(STAGGERED ? 4 : 4 * GROUPS);
         shared.weights_full.init(1);
         fence_proxy_async();
         shared.weights_full.arrive_expecting(RESIDENT ? sizeof(shared.weights) : 0);
         // Weights may set out before the kernel ahead has ended: to stay, or else into L2.
         const bool is_topmost = blockIdx.x < STACKED * COLUMN_TILES;
-        const int early = RESIDENT ? STEPS * SLICES : is_topmost ? minimum(STEPS * SLICES, 32) : 0;
+        const int early = RESIDENT ? SLICES : is_topmost ? minimum(SLICES, 32) : 0;
 #pragma unroll 1
         for (int i = 0; i < early; i++) {
             const u8* from = weights + i * WEIGHT_PITCH;
-            if (RESIDENT) tma_load_bulk(shared.weights[i / SLICES][i % SLICES], from, SLICE_BYTES, shared.weights_full);
+            if (RESIDENT) tma_load_bulk(shared.weights[i], from, SLICE_BYTES, shared.weights_full);
             else tma_prefetch_bulk(from, SLICE_BYTES);
         }
     }
