@@ -86,8 +86,7 @@ def _recomputing(product: Problem, norm: Problem) -> Problem:
     lines += [line.renamed(names) for line in norm.step.formula]
     lines.append(Instruction(f"stored<{norm.result.dtype}>", (f"v{len(lines) - 1}",)))
 
-    names = {name: name for name in ("s", *(f"a{index}" for index in range(len(step.operands))))}
-    names |= {f"v{index}": f"v{len(lines) + index}" for index in range(len(step.formula))}
+    names = {f"v{index}": f"v{len(lines) + index}" for index in range(len(step.formula))}
     names[f"a{residual}"] = f"v{len(lines) - 1}"
     formula = (*lines, *(line.renamed(names) for line in step.formula))
     step = replace(step, operands=(*operands, *norm.step.operands), formula=formula)
