@@ -25,6 +25,13 @@ class Backend:
 BACKENDS = {"cpu": Backend("cpu"), "cuda": Backend("cuda", ("cuda",)), "cudnn": Backend("cuda", ("cudnn",))}
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """With a process on each core, BLAS's threads would only wait on each other."""
+    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
+
 def _require(device):
     if device == "cuda":
         from runtime.device import gpu_fault
