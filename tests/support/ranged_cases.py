@@ -70,7 +70,7 @@ output y = add(gather(words, ids), gather(types, kinds)) |> add(slice(places, st
 CASES = {
     "matrix": Case(conv("N", 24, "H", "W", 136), IMAGES, "hopper_conv matrix"),
     "halo": Case(conv("N", 64, "H", 19, 64, ", taps=3"), {"N": (1, 9), "H": (1, 60)}, "hopper_conv halo"),
-    "strips": Case(conv("N", 32, "H", "W", 40, ", taps=3, dilation=2"), IMAGES, "hopper_conv strips"),
+    "box": Case(conv("N", 32, "H", "W", 40, ", taps=3, dilation=2"), IMAGES, "hopper_conv box"),
     "im2col": Case(conv("N", 48, "H", "W", 32, ", taps=3, stride=2"), IMAGES, "hopper_conv im2col"),
     "im2col, zero padding": Case(
         conv("N", 32, "H", "W", 32, ", taps=4, stride=3", 0), IMAGES, "hopper_conv im2col"

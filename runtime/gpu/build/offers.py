@@ -43,19 +43,24 @@ from runtime.gpu.cuda import (
     indexing,
     norms,
     patches,
+    phases,
+    pixels,
     pointwise,
     products,
     ranking,
     reductions,
     resampling,
     rows,
+    stem,
     sums,
     wgmma,
 )
 from runtime.gpu.cudnn import batches, lowering, sdpa
 from runtime.gpu.cudnn import norms as cudnn_norms
+from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Candidate, Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.epilogues import with_epilogues_joined
+from runtime.gpu.problem.prologues import as_prologue
 from runtime.gpu.problem.residuals import with_residuals_recomputed
 from runtime.gpu.problem.unfit import Unfit
 
@@ -180,12 +185,20 @@ def _thin_conv(problems: Sequence[Problem]) -> tuple[Problem | None, Problem, Se
 
 
 def _own(problem: Problem, target: Target) -> Offers:
-    if depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
+    if transposed.is_transposed(problem):
+        yield from _transposed(problem, target)
+    elif depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
         yield from depthwise.offers(problem, target)
     elif hopper_matmul.is_matmul(problem, target) and not hopper_matmul.is_classifier(problem):
         yield from hopper_matmul.offers(problem, target)
     elif wgmma.is_byte_product(problem, target):
         yield from hopper_conv.offers(problem, target)
+
+
+def _transposed(problem: Problem, target: Target) -> Offers:
+    is_one = wgmma.is_byte_product(problem, target) and transposed.is_one_product(problem)
+    found = list(hopper_conv.offers(problem, target)) if is_one else []
+    yield from found if _has_offer(found) else phases.offers(problem, partial(_own, target=target))
 
 
 def _has_offer(found: Sequence[Offer | Refusal]) -> bool:
@@ -252,6 +265,12 @@ def _product_and_pointwise(problems: Sequence[Problem], target: Target, _: Seque
         yield from _own(joined[0], target)
 
 
+def _pointwise_and_product(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
+    joined = with_epilogues_joined(problems)
+    if len(joined) == 2 and wgmma.is_byte_product(joined[1], target) and (prologue := as_prologue(*joined)):
+        yield from hopper_conv.offers(joined[1], target, prologue)
+
+
 def _product_and_scales(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     is_matmul = len(problems) == 3 and hopper_matmul.is_matmul(problems[0], target)
     if is_matmul and (quantized := hopper_matmul.quantized_by(*problems)):
@@ -269,8 +288,17 @@ def _separable(problems: Sequence[Problem], target: Target, _: Sequence[str]) ->
 
 
 def _stem(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    if (found := _thin_conv(problems)) and len(found[2]) == 1 and _feeds_only(found[1], found[2][0]):
-        yield from hopper_stem.offers(found[0], found[1], found[2][0], target)
+    """A conv of few channels, perhaps with a pointwise step before it and a max pool after it."""
+    if not any(map(stem.is_stem, problems[:2])) or target.capability < 80:
+        return
+    joined = with_epilogues_joined(problems)
+    maker = joined[0] if joined[0].step.head is None else None
+    conv, *pools = joined[bool(maker) :]
+    if len(pools) > 1 or not stem.is_stem(conv) or not all(map(_feeds_only, joined, joined[1:])):
+        return
+    if (not maker or pixels.can_make(maker)) and all(map(stem.can_pool, pools)):
+        yield from hopper_stem.offers(maker, conv, pools[0], target) if pools else ()
+        yield from stem.offers(maker, conv, pools[0] if pools else None, target)
 
 
 def _attention(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
@@ -288,14 +316,15 @@ def _rows(problems: Sequence[Problem], target: Target, backends: Sequence[str]) 
 
 # Each is shown every span, and offers nothing for those that are not its own. Earlier offers are tried first.
 MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]] = {
+    "stem": _stem,
     "patches": _on_patches,
     "blocks": _on_blocks,
     "product": _product,
     "joined product": _product_and_pointwise,
+    "pointwise + product": _pointwise_and_product,
     "quantized product": _product_and_scales,
     "hopper_chain": _chain,
     "hopper_separable": _separable,
-    "hopper_stem": _stem,
     "attention": _attention,
     "pointwise + reduce": lambda problems, target, _: sums.offers(problems, target),
     "gathers": lambda problems, *_: indexing.offers(problems),

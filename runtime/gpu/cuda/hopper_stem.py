@@ -10,8 +10,7 @@ import numpy as np
 
 from opgraph.sizes import ceil_div
 from opgraph.steps import Pool
-from runtime.gpu.cuda import wgmma
-from runtime.gpu.cuda.pointwise import copying
+from runtime.gpu.cuda import pixels, wgmma
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.unfit import Unfit
@@ -46,7 +45,7 @@ def _fits(conv: Problem, pool: Problem) -> bool:
         and [before for before, _ in pool.pads()] == [1, 1]
         and not varies(*x.shape[1:])
         and pool.result.shape[2:] == (height / 2, width / 2)
-        and (slide.stride, x.dtype) == ((2, 2), "i8")
+        and (slide.stride, slide.dilation) == ((2, 2), (1, 1))
         and conv.result.dtype in ("i8", "u8")
         and x.shape[1] <= 4
         and filters <= 64
@@ -76,32 +75,31 @@ def _never_falls(conv: Problem) -> bool:
 
 
 def _launches(maker: Problem | None, conv: Problem, pool: Problem, band: int) -> list[Launch]:
-    x, w = conv.sources
+    w = conv.sources[1]
     filters, channels, taps_h, taps_w = w.shape
-    cells_h, cells_w, width = (
-        ceil_div(taps_h, 2),
-        round_up(taps_w, 4) // 2,
-        round_up(conv.result.shape[3], 16),
-    )
+    (top, _), (left, _) = conv.pads()
+    extra = left % 2  # a column of zero weights, so that cells start at even pixels
+    cells_h, cells_w = ceil_div(taps_h, 2), round_up(extra + taps_w, 4) // 2
+    width = round_up(conv.result.shape[3], 16)
 
     def pack(weights: np.ndarray) -> np.ndarray:
         padded = np.zeros((64, 2 * cells_h, 2 * cells_w, 4), np.int8)
-        padded[:filters, :taps_h, :taps_w, :channels] = weights.transpose(0, 2, 3, 1)
+        padded[:filters, :taps_h, extra : extra + taps_w, :channels] = weights.transpose(0, 2, 3, 1)
         # Filter 16w + 2g + f goes to row 16w + 8f + g, and each 2 × 2 × 4 of its taps to one cell.
         return padded.reshape(4, 8, 2, cells_h, 2, cells_w, 2, 4).transpose(3, 5, 0, 2, 1, 4, 6, 7).ravel()
 
     size = cells_h * cells_w * 64 * 16
     # compute-sanitizer does not see that a row's windows overlap, and takes wgmma to read a row further.
     shared = size + (2 * band + cells_h + 1) * (width + cells_w) * 16 + 16
-    (top, _), (left, _) = conv.pads()
     pooled = wgmma.in_2d(pool.result)
     source = KernelSource("hopper_stem")
-    source.tensor("Weights", repacked(w, "stem", [size], pack))
+    source.tensor("Weights", repacked(w, f"stem {extra}", [size], pack))
     wgmma.declare_wgmma(source, width)
     source.define(BAND=band, WIDTH=width, CELLS_H=cells_h, CELLS_W=cells_w, SHARED=shared)
     source.sizes(Rows=[1], Grid=[1])
-    source.define(DEPTH=channels, IMAGE_H=x.shape[2], IMAGE_W=x.shape[3], PAD_H=top, PAD_W=left)
-    source.define(FILL=conv.product.x_fill, CHANNELS=filters, OUT_H=pooled.shape[1], OUT_W=pooled.shape[2])
-    source.formula((maker or copying(x, x)).reshape_outputs(wgmma.in_2d), "Pixels", stored=False)
+    source.define(
+        PAD_H=top, PAD_W=left + extra, FILTERS=filters, OUT_H=pooled.shape[1], OUT_W=pooled.shape[2]
+    )
+    pixels.describe(source, maker, conv)
     source.formula(replace(conv.reshape_outputs(wgmma.in_2d), result=pooled))
     return [source.launch(pooled.shape[0] * ceil_div(pooled.shape[1], band), 128, shared)]

@@ -18,6 +18,7 @@ from runtime.gpu.problem.views import View, channels_last, is_long, merged_axes,
 
 REGISTERS = {1: 232, 2: 232, 3: 160, 4: 112}  # for each thread, by the number of consumer warpgroups
 WIDEST = {1: 256, 2: 256, 3: 192, 4: 128}  # one wgmma must fit the registers that a thread starts with
+IM2COL_BITS = {1: 16, 2: 8, 3: 5}  # of each corner and each tap's offset, by the number of spatial axes
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,15 @@ def is_byte_product(problem: Problem, target: Target) -> bool:
 
 
 def require_plain(problem: Problem) -> None:
-    head, (x, w) = problem.product, problem.sources[:2]
-    if head.form not in ("conv", "matmul", "linear") or head.groups > 1 or (x.rank > 4 and head.slide):
+    require_constant_weights(problem)
+    if problem.product.groups > 1 or (problem.sources[0].rank > 4 and problem.product.slide):
         raise Unfit("it takes matmuls, and convs of one group in 1-D or 2-D")
+
+
+def require_constant_weights(problem: Problem) -> None:
+    head, (x, w) = problem.product, problem.sources[:2]
+    if head.form not in ("conv", "matmul", "linear"):
+        raise Unfit("it takes matmuls and convs")
     if not w.is_constant or w.dtype not in WGMMAS or any(head.w_offset) or (w.rank > 2 and not head.slide):
         raise Unfit("it takes one constant matrix of weights, not u8 and with no zero point")
     if head.x_offset != 128 * (x.dtype == "u8"):
@@ -172,19 +179,33 @@ def matrix_map(image: View, depth: int, rows: int) -> TensorMap | None:
 
 
 def im2col_map(
-    image: View, depth: int, rows: int, corners: tuple[Sequence[int], Sequence[int]], stride: Sequence[int]
+    image: View,
+    depth: int,
+    rows: int,
+    corners: tuple[Sequence[int], Sequence[int]],
+    stride: Sequence[int],
+    reach: Sequence[int] = (0,),
 ) -> TensorMap:
-    """[N, H, W, C] as windows. The corners and the stride are (H, W)."""
-    if max(stride) > 8 or not all(
-        -128 <= lower(value) <= upper(value) < 128 for corner in corners for value in corner
-    ):
+    """[N, spatial axes…, C] as windows, whose last taps lie `reach` pixels after their first."""
+    limit = 2 ** (IM2COL_BITS[len(stride)] - 1)
+    fits = all(-limit <= lower(value) <= upper(value) < limit for corner in corners for value in corner)
+    if max(stride) > 8 or max(reach) >= 2 * limit or not fits:
         raise Unfit("the stride, padding or dilation is beyond TMA's limits")
-    shape, strides = image.shape[::-1], [1]
-    for axis in (1, 2, 3):  # the stride of an axis of size 1 must still be a multiple of 16
-        least = round_up(strides[-1] * shape[axis - 1], 16)
-        strides.append(image.strides[3 - axis] if is_long(shape[axis]) else least)
     first, last = (tuple(corner[::-1]) for corner in corners)
-    return TensorMap(image.strided(shape, strides), (depth, rows), (first, last), (1, *stride[::-1], 1))
+    return TensorMap(_fastest_first(image), (depth, rows), (first, last), (1, *stride[::-1], 1))
+
+
+def box_map(image: View, box: Sequence[int], steps: Sequence[int]) -> TensorMap:
+    """[N, spatial axes…, C] in boxes. The box and the steps through it start with the channels."""
+    return TensorMap(_fastest_first(image), tuple(box), steps=tuple(steps))
+
+
+def _fastest_first(image: View) -> View:
+    shape, strides = image.shape[::-1], [1]
+    for axis in range(1, image.rank):  # the stride of an axis of size 1 must still be a multiple of 16
+        least = round_up(strides[-1] * shape[axis - 1], 16)
+        strides.append(image.strides[-1 - axis] if is_long(shape[axis]) else least)
+    return image.strided(shape, strides)
 
 
 def with_merged_rows(problems: Sequence[Problem]) -> list[Problem]:

@@ -61,7 +61,14 @@ DEVICE void tma_load_2d(void* to, const void* map, int column, int row, Barrier&
                  ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
 }
 
-// As the two above, to the same place in all BLOCKS of a cluster. Each block's own barrier counts the bytes.
+DEVICE void tma_load_5d(void* to, const void* map, int c, int x, int y, int z, int n, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+                 ::"r"(shared_address(to)), "l"(map), "r"(c), "r"(x), "r"(y), "r"(z), "r"(n), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// As the first two above, to the same place in all BLOCKS of a cluster. Each block's own barrier counts the bytes.
 template <int BLOCKS> DEVICE void tma_multicast_bulk(void* to, const void* from, int bytes, Barrier& done) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1], %2, [%3], %4;"
@@ -88,6 +95,24 @@ DEVICE void tma_load_im2col(void* to, const void* map, int c, int x, int y, int 
         " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
         ::"r"(shared_address(to)), "l"(map), "r"(c), "r"(x), "r"(y), "r"(n), "r"(shared_address(&done)),
         "h"((u16)tap_x), "h"((u16)tap_y) : "memory");
+}
+
+// The same with one spatial axis, and with three.
+DEVICE void tma_load_im2col(void* to, const void* map, int c, int x, int n, int tap_x, Barrier& done) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5], {%6};"
+        ::"r"(shared_address(to)), "l"(map), "r"(c), "r"(x), "r"(n), "r"(shared_address(&done)), "h"((u16)tap_x)
+        : "memory");
+}
+
+DEVICE void tma_load_im2col(
+    void* to, const void* map, int c, int x, int y, int z, int n, int tap_x, int tap_y, int tap_z, Barrier& done) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10};"
+        ::"r"(shared_address(to)), "l"(map), "r"(c), "r"(x), "r"(y), "r"(z), "r"(n), "r"(shared_address(&done)),
+        "h"((u16)tap_x), "h"((u16)tap_y), "h"((u16)tap_z) : "memory");
 }
 
 // 16 bytes, by this thread. They have landed after `cp_async_wait_all`.

@@ -10,6 +10,7 @@
 //     columns   8i + 2t, + 1                          with its own two, into pooled column 4i + t
 //
 // The conv's formula never falls as its sum rises. So the sums are pooled first, and only a quarter are rounded.
+#include "pixels.cuh"
 #include "tiles.cuh"
 
 constexpr int CELL_ROWS = 2 * BAND + CELLS_H, PITCH = WIDTH + CELLS_W, STEPS = CELLS_H * CELLS_W / 2;
@@ -22,29 +23,24 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
+// A thread makes two cells side by side, from four aligned pixels of two rows. PAD_W is even.
 DEVICE void load_cells(const Args& args, Shared& shared, Index image, int first_row) {
-    Index at[4] = {image, 0, 0, 0};
-    Pixels::Fixed<4> fixed;
-    fixed.load(args, at, DEPTH);
-    constexpr int AT_ONCE = 3;
-    for (int first = threadIdx.x; first < CELL_ROWS * PITCH; first += 128 * AT_ONCE) {
-        Pixels::Varying<4> varying[AT_ONCE][4];
-        bool inside[AT_ONCE][4];
-        UNROLL for (int i = 0; i < 4 * AT_ONCE; i++) {
-            const u32 cell = first + i / 4 * 128;
-            at[1] = 2 * (first_row + (int)(cell / PITCH)) + i % 4 / 2 - PAD_H;
-            at[2] = 2 * (int)(cell % PITCH) + i % 2 - PAD_W;
-            inside[i / 4][i % 4] = (u32)at[1] < IMAGE_H && (u32)at[2] < IMAGE_W;
-            varying[i / 4][i % 4].load(args, at, inside[i / 4][i % 4] ? DEPTH : 0);
+    constexpr int SKEW = PAD_W / 2 % 2, PAIRS = (PITCH + SKEW + 1) / 2, AT_ONCE = 2;
+    const PixelOperands operands = pixel_operands(args);
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < CELL_ROWS * PAIRS; first += 128 * AT_ONCE) {
+        FourPixels loaded[AT_ONCE][2];
+        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
+            const u32 pair = first + i / 2 * 128;
+            const int y = 2 * (first_row + (int)(pair / PAIRS)) + i % 2 - PAD_H;
+            loaded[i / 2][i % 2].load(args, image, 0, y, 4 * (int)(pair % PAIRS) - PAD_W - 2 * SKEW, pair < CELL_ROWS * PAIRS);
         }
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
+            const u32 pair = first + i / 2 * 128, column = 2 * (pair % PAIRS) + i % 2 - SKEW;
+            if (pair >= CELL_ROWS * PAIRS) break;
             Words<16> cell;
-            UNROLL for (int p = 0; p < 4; p++) {
-                const int no_head[4] = {};
-                const u32 word = evaluate<Pixels>(args, no_head, fixed, varying[i][p]).words[0];
-                cell.words[p] = inside[i][p] ? word : (FILL & 0xff) * 0x01010101u;
-            }
-            if (first + i * 128 < CELL_ROWS * PITCH) shared.cells[first + i * 128] = cell;
+            UNROLL for (int p = 0; p < 4; p++) cell.words[p] = loaded[i / 2][p / 2].word(args, operands, i % 2 * 2 + p % 2);
+            if (column < PITCH) shared.cells[pair / PAIRS * PITCH + column] = cell;
         }
     }
 }
@@ -60,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(128, 3) hopper_stem(const __grid_co
     constexpr int BANDS = (OUT_H + BAND - 1) / BAND;
     const int block = block_index(args), lane = threadIdx.x % 32, t = lane % 4, top = block % BANDS * BAND;
     Index at[4] = {block / BANDS, 0, 0, (int)threadIdx.x / 4 * 2};
-    const int count = minimum<int>(2, CHANNELS - at[3]);
+    const int count = minimum<int>(2, FILTERS - at[3]);
     Formula::Fixed<2> fixed;
     fixed.load(args, at, count);
     await_inputs();

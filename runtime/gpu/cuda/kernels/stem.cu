@@ -1,0 +1,172 @@
+// A pointwise step on an image of up to 4 channels, a conv of any window and stride, and perhaps a max pool.
+//
+// A block makes a tile of the conv's outputs. It first writes the pixels that they need into shared memory, one
+// word each. A word is then just what a lane holds of mma.sync's A operand, so the windows are read in place:
+//
+//     lane 4g + t    holds tap t of a quad, which is four taps of one row of the window,
+//                    for outputs g and g + 8. Two quads make a product, and rows are padded with zero weights.
+//
+// A warp takes SLABS × 16 outputs by WIDTH filters at a time. The filters are packed so that a lane's results are
+// RUN adjacent channels. With a pool, the results go to shared memory, and the tile covers `Pooled` whole windows.
+#include "pixels.cuh"
+
+constexpr int RUN = WIDTH / 4, COLUMNS = WIDTH / 8, PADDED_FILTERS = (FILTERS + WIDTH - 1) / WIDTH * WIDTH;
+constexpr int QUADS_A_ROW = (Taps::at(2) + 3) / 4, QUADS = Taps::at(1) * QUADS_A_ROW;  // in a plane of the window
+constexpr int OUTPUTS = Tile::Codes::at(0) * Tile::Codes::at(1) * Tile::Codes::at(2);
+constexpr int PITCH = 4 * Loaded::Codes::at(2), PLANE = Loaded::Codes::at(1) * PITCH;
+constexpr int LOADS = Loaded::Codes::at(0) * PLANE / 4;
+using Result = Formula::Y::Element;
+
+struct Shared {
+    Words<16> pixels[LOADS + Dilation::at(2)];  // the last row's padded taps read a little further
+    alignas(16) u8 results[POOLS ? OUTPUTS : 1][PADDED_FILTERS];
+};
+static_assert(sizeof(Shared) <= SHARED);
+
+// For one quad: a word for each 8 filters.
+struct alignas(minimum(16, 4 * COLUMNS)) Quad { u32 words[COLUMNS]; };
+
+DEVICE void load_pixels(const Args& args, Shared& shared, Index image, const int* first) {
+    constexpr int AT_ONCE = minimum(4, (LOADS + THREADS - 1) / THREADS);
+    const PixelOperands operands = pixel_operands(args);
+#pragma unroll 1
+    for (int start = threadIdx.x; start < LOADS; start += AT_ONCE * THREADS) {
+        FourPixels loaded[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int at[3];
+            Loaded::split(args, start + i * THREADS, at);
+            loaded[i].load(args, image, first[0] + at[0], first[1] + at[1], (first[2] & ~3) + 4 * at[2],
+                           start + i * THREADS < LOADS);
+        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (start + i * THREADS >= LOADS) break;
+            Words<16> words;
+            UNROLL for (int p = 0; p < 4; p++) words.words[p] = loaded[i].word(args, operands, p);
+            shared.pixels[start + i * THREADS] = words;
+        }
+    }
+}
+
+// Adds one plane of the window. `windows` are the first words of this lane's outputs, and `quad` gives the weights.
+template <class Quads>
+DEVICE void multiply(int (&sums)[SLABS][COLUMNS][4], const u32* (&windows)[2 * SLABS], int plane, Quads quad) {
+    const auto tap = [&](int output, int q) {
+        const int row = q / QUADS_A_ROW * Dilation::at(1), column = q % QUADS_A_ROW * 4 * Dilation::at(2);
+        return windows[output][plane * (int)Dilation::at(0) * PLANE + row * PITCH + column];
+    };
+    UNROLL for (int q = 0; q < QUADS; q += 2) {
+        const Quad first = quad(q), second = quad(minimum(q + 1, QUADS - 1));
+        UNROLL for (int s = 0; s < SLABS; s++) {
+            if (q + 1 < QUADS) {
+                const u32 a[4] = {tap(2 * s, q), tap(2 * s + 1, q), tap(2 * s, q + 1), tap(2 * s + 1, q + 1)};
+                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, {first.words[c], second.words[c]});
+            } else {
+                const u32 a[2] = {tap(2 * s, q), tap(2 * s + 1, q)};
+                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, first.words[c]);
+            }
+        }
+    }
+}
+
+DEVICE void convolve(const Args& args, Shared& shared, Index image, const int* corner, int skew, int first_filter) {
+    const int lane = threadIdx.x % 32, t = lane % 4, channel = first_filter + t * RUN;
+    const auto existing = [&](int limit) { return limit % WIDTH ? minimum(RUN, limit - channel) : RUN; };
+    const Quad* weights = (const Quad*)args.pointers[0] + first_filter / WIDTH * Taps::at(0) * QUADS * 32 + lane;
+    const Index origin[5] = {0, 0, 0, 0, channel};
+    Formula::Fixed<RUN> fixed;
+    Quad held[HOLDS_WEIGHTS ? QUADS : 1];
+    if constexpr (HOLDS_WEIGHTS) {
+        UNROLL for (int q = 0; q < QUADS; q++) held[q] = weights[32 * q];
+        fixed.load(args, origin, existing(FILTERS));
+    }
+#pragma unroll 1
+    for (int top = threadIdx.x / 32 * SLABS * 16; top < OUTPUTS; top += THREADS / 32 * SLABS * 16) {
+        const auto place = [&](int r, int* at) { Tile::split(args, minimum(top + 8 * r + lane / 4, OUTPUTS - 1), at); };
+        const u32* windows[2 * SLABS];
+        UNROLL for (int r = 0; r < 2 * SLABS; r++) {
+            int at[3];
+            place(r, at);
+            const int row = at[0] * (int)Stride::at(0) * PLANE + at[1] * (int)Stride::at(1) * PITCH;
+            windows[r] = (const u32*)shared.pixels + row + at[2] * (int)Stride::at(2) + t * (int)Dilation::at(2) + skew;
+        }
+        int sums[SLABS][COLUMNS][4] = {};
+#pragma unroll 1
+        for (int plane = 0; plane < Taps::at(0); plane++)
+            multiply(sums, windows, plane, [&](int q) { return HOLDS_WEIGHTS ? held[q] : weights[32 * (plane * QUADS + q)]; });
+        if (!HOLDS_WEIGHTS) fixed.load(args, origin, existing(FILTERS));
+
+        UNROLL for (int r = 0; r < 2 * SLABS; r++) {
+            const int output = top + 8 * r + lane / 4;
+            int at[3], run[RUN];
+            place(r, at);
+            Index index[5] = {image, corner[0] + at[0], corner[1] + at[1], corner[2] + at[2], channel};
+            bool inside = OUTPUTS % (16 * SLABS) == 0 || output < OUTPUTS;
+            UNROLL for (int i = 0; i < 3; i++)
+                if (POOLS || Positions::Codes::at(i) >= VARYING || Positions::Codes::at(i) % Tile::Codes::at(i))
+                    inside &= (u32)index[1 + i] < Positions::at(args, i);
+            UNROLL for (int i = 0; i < RUN; i++) run[i] = sums[r / 2][i / 2][r % 2 * 2 + i % 2];
+            Formula::Varying<RUN> varying;
+            varying.load(args, index, inside ? existing(FILTERS) : 0);
+            const auto results = evaluate<Formula>(args, run, fixed, varying);
+            if constexpr (POOLS) {
+                Words<RUN> words;
+                UNROLL for (int i = 0; i < RUN / 4; i++)
+                    words.words[i] = inside ? results.words[i] : SAME<Result, i8> ? 0x80808080 : 0;
+                if (output < OUTPUTS) *(Words<RUN>*)&shared.results[output][channel] = words;
+            } else {
+                Formula::Y::store(args, index, results, inside ? existing(STORED_FILTERS) : 0);
+            }
+        }
+    }
+}
+
+// A thread takes 16 channels of one pooled output. A 16-bit maximum has the right high byte whatever the low ones hold.
+DEVICE void pool(const Args& args, const Shared& shared, const Index* tile) {
+    const auto larger = [](u32 a, u32 b) { return SAME<Result, i8> ? __vmaxs2(a, b) : __vmaxu2(a, b); };
+    using Work = Sizes<Pooled::at(0), Pooled::at(1), Pooled::at(2), (FILTERS + 15) / 16>;
+    for (int item = threadIdx.x; item < Work::product(args); item += THREADS) {
+        int at[4];
+        Work::split(args, item, at);
+        Index index[5] = {tile[0], 0, 0, 0, 16 * at[3]};
+        bool inside = true;
+        UNROLL for (int i = 0; i < 3; i++) {
+            index[1 + i] = tile[1 + i] * Pooled::at(i) + at[i];
+            inside &= index[1 + i] < PoolPositions::at(args, i);
+        }
+        u32 odd[4], even[4];
+        UNROLL for (int tap = 0; tap < PoolWindow::product(args); tap++) {
+            int from[3], output = 0;
+            PoolWindow::split(args, tap, from);
+            UNROLL for (int i = 0; i < 3; i++) output = output * Tile::Codes::at(i) + at[i] * (int)PoolStride::at(i) + from[i];
+            const auto run = *(const Words<16>*)&shared.results[output][16 * at[3]];
+            UNROLL for (int i = 0; i < 4; i++) {
+                odd[i] = tap ? larger(odd[i], run.words[i]) : run.words[i];
+                even[i] = tap ? larger(even[i], run.words[i] << 8) : run.words[i] << 8;
+            }
+        }
+        Pack<Y::Element, 16> largest;
+        UNROLL for (int i = 0; i < 4; i++) largest.words[i] = __byte_perm(even[i], odd[i], 0x7351);
+        if (inside) Y::store(args, index, largest, run_length<16, Size<STORED_FILTERS>>(args, 16 * at[3]));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) stem(const __grid_constant__ Args args) {
+    extern __shared__ __align__(16) u8 dynamic_shared[];
+    Shared& shared = *(Shared*)dynamic_shared;
+    Index tile[4];
+    Tiles::split(args, (Index)block_index(args), tile);
+    int corner[3], first[3];
+    UNROLL for (int i = 0; i < 3; i++) {
+        corner[i] = tile[1 + i] * (int)(Pooled::at(i) * PoolStride::at(i)) - (int)PoolPads::at(args, i);
+        first[i] = corner[i] * (int)Stride::at(i) - (int)Pads::at(args, i);
+    }
+    await_inputs();
+    load_pixels(args, shared, tile[0], first);
+    __syncthreads();
+#pragma unroll 1
+    for (int filter = 0; filter < FILTERS; filter += WIDTH) convolve(args, shared, tile[0], corner, first[2] & 3, filter);
+    if constexpr (POOLS) {
+        __syncthreads();
+        pool(args, shared, tile);
+    }
+}

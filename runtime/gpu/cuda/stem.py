@@ -1,0 +1,176 @@
+"""Tiles and launches for `kernels/stem.cu`: a conv of an image of few channels, with the steps around it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeAlias
+
+import numpy as np
+
+from opgraph.sizes import ceil_div
+from opgraph.steps import Pool, Product
+from runtime.gpu.cuda import pixels, wgmma
+from runtime.gpu.cuda.source import KernelSource
+from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
+from runtime.gpu.problem.views import View, in_3d, repacked, round_up
+
+Triple: TypeAlias = tuple[int, ...]  # for D, H and W
+THREADS = 128
+MOST_SHARED = 48 * 1024  # so that several blocks share a multiprocessor, and some load while others multiply
+MOST_QUADS, MOST_POOL_TAPS = 64, 27  # these loops are unrolled
+MOST_WEIGHTS = 96 * 1024  # bytes, which should stay in L1
+HELD_WORDS = 32  # of weights, that a lane may keep in registers
+
+
+@dataclass(frozen=True)
+class _Stem:
+    maker: Problem | None
+    conv: Problem
+    pool: Problem | None
+
+    @property
+    def filters(self) -> int:
+        return self.conv.result.shape[1]
+
+    @cached_property
+    def width(self) -> int:
+        """How many filters a warp takes at a time."""
+        return min((64, 32, 16), key=lambda width: ceil_div(self.filters, width) * (width + 8))
+
+    @cached_property
+    def window(self) -> tuple[Triple, Triple, Triple]:
+        """The conv's taps, stride and dilation."""
+        slide = self.conv.product.slide
+        assert slide
+        return _triple(self.conv.sources[1].shape[2:]), _triple(slide.stride), _triple(slide.dilation)
+
+    @cached_property
+    def pooling(self) -> tuple[Triple, Triple]:
+        """The pool's window and stride."""
+        head = self.pool and self.pool.step.head
+        if isinstance(head, Pool) and head.window and head.slide:
+            return _triple(head.window), _triple(head.slide.stride)
+        return (1, 1, 1), (1, 1, 1)
+
+    @cached_property
+    def quads(self) -> int:
+        """Runs of four taps in a plane of the window."""
+        return self.window[0][1] * ceil_div(self.window[0][2], 4)
+
+    @property
+    def weight_bytes(self) -> int:
+        return round_up(self.filters, self.width) * self.window[0][0] * self.quads * 16
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.window[0][0] == 1 and self.quads * self.width // 8 <= HELD_WORDS
+
+    @property
+    def result(self) -> View:
+        return in_3d((self.pool or self.conv).result)
+
+    def outputs(self, tile: Triple) -> Triple:
+        """The conv's outputs, for a tile of the result."""
+        return tuple((size - 1) * step + taps for size, taps, step in zip(tile, *self.pooling, strict=True))
+
+    def loaded(self, tile: Triple) -> Triple:
+        """Planes, rows, and aligned runs of four pixels."""
+        axes = zip(self.outputs(tile), *self.window, strict=True)
+        *rows, width = ((size - 1) * step + (taps - 1) * dilation + 1 for size, taps, step, dilation in axes)
+        return (*rows, ceil_div(width + 3, 4))
+
+    def shared(self, tile: Triple) -> int:
+        results = math.prod(self.outputs(tile)) if self.pool else 1
+        return 16 * (math.prod(self.loaded(tile)) + self.window[2][2]) + results * round_up(
+            self.filters, self.width
+        )
+
+
+def _triple(values: Sequence[int], missing: int = 1) -> Triple:
+    return (missing, missing, *values)[-3:]
+
+
+def is_stem(problem: Problem) -> bool:
+    head = problem.step.head
+    if not isinstance(head, Product) or head.form != "conv" or head.groups > 1 or any(head.w_offset):
+        return False
+    x, w = problem.sources
+    is_centred = head.x_offset == 128 * (x.dtype == "u8")
+    if not (
+        w.is_constant and w.dtype == "i8" and is_centred and x.size and w.shape[1] <= pixels.MOST_CHANNELS
+    ):
+        return False
+    stem = _Stem(None, problem, None)
+    return stem.quads <= MOST_QUADS and stem.weight_bytes <= MOST_WEIGHTS
+
+
+def can_pool(pool: Problem) -> bool:
+    head, x = pool.step.head, pool.sources[0]
+    if not isinstance(head, Pool) or head.kind != "max" or not head.slide or not head.window:
+        return False
+    is_plain = not pool.step.formula and x.dtype == pool.result.dtype and x.dtype in ("i8", "u8")
+    return is_plain and max(head.slide.dilation) == 1 and math.prod(head.window) <= MOST_POOL_TAPS
+
+
+def offers(maker: Problem | None, conv: Problem, pool: Problem | None, target: Target) -> Iterator[Offer]:
+    """`maker` is a pointwise step that only `conv` reads, and only `pool` reads `conv`."""
+    stem = _Stem(maker, conv, pool)
+    sizes = conv.tuned.each(stem.result.shape[:4])
+    lengths = [{ceil_div(size, ceil_div(size, 1 << n)) for n in range(12)} for size in sizes[1:]]
+    tiles = [tile for tile in itertools.product(*map(sorted, lengths)) if stem.shared(tile) <= MOST_SHARED]
+    for slabs in (2,) if stem.holds_weights else (2, 4):
+        ranked = sorted(tiles, key=partial(_cycles, stem, sizes, slabs, target))
+        smaller = [tile for tile in ranked if math.prod(tile) <= 0.6 * math.prod(ranked[0])]
+        for tile in ranked[:1] + smaller[: slabs == 2]:
+            name = f"stem {'x'.join(map(str, tile[5 - conv.result.rank :]))}, {16 * slabs} outputs a warp"
+            yield Offer("cuda", name, partial(_launches, stem, tile, slabs))
+
+
+def _cycles(stem: _Stem, sizes: Sequence[int], slabs: int, target: Target, tile: Triple) -> float:
+    """A rough time for ranking. A multiprocessor's first and last blocks have nothing to overlap with."""
+    blocks = sizes[0] * math.prod(map(ceil_div, sizes[1:], tile))
+    (*rows, runs), outputs = (
+        stem.loaded(tile),
+        round_up(math.prod(stem.outputs(tile)), 16 * slabs * THREADS // 32),
+    )
+    loads = round_up(math.prod(rows) * (runs + 2), THREADS)  # a row's ends waste parts of sectors
+    block = 1.5 * loads + outputs * (stem.weight_bytes / 2500 + stem.filters / 24 + 0.5) + 200
+    return block * (ceil_div(blocks, target.multiprocessors) + 3)
+
+
+def _weights(stem: _Stem) -> View:
+    """[set of filters, plane, quad, lane, 8 filters, channel]"""
+    w, width, taps = stem.conv.sources[1], stem.width, stem.window[0]
+
+    def pack(weights: np.ndarray) -> np.ndarray:
+        padded = np.zeros((round_up(stem.filters, width), *taps[:2], round_up(taps[2], 4), 4), np.int8)
+        padded[: stem.filters, :, :, : taps[2], : w.shape[1]] = weights
+        # Column 2t + b of the product's c-th eight is filter t × RUN + 2c + b.
+        return padded.reshape(-1, 4, width // 8, 2, taps[0] * stem.quads, 4, 4).transpose(0, 4, 1, 3, 5, 2, 6)
+
+    return repacked(in_3d(w), f"quads {width}", [stem.weight_bytes], pack)
+
+
+def _launches(stem: _Stem, tile: Triple, slabs: int) -> list[Launch]:
+    conv, pool = stem.conv.reshape_outputs(in_3d), stem.pool
+    result = wgmma.with_padding_stored(replace(conv, result=stem.result)).result
+    tiles = (result.shape[0], *map(ceil_div, result.shape[1:4], tile))
+    source = KernelSource("stem")
+    source.tensor("Weights", _weights(stem))
+    source.tensor("Y", result)
+    pixels.describe(source, stem.maker, stem.conv)
+    source.define(WIDTH=stem.width, SLABS=slabs, FILTERS=stem.filters, STORED_FILTERS=result.shape[4])
+    source.define(SHARED=stem.shared(tile), HOLDS_WEIGHTS=stem.holds_weights, POOLS=bool(pool))
+    source.define(BLOCKS=4 if slabs * stem.width <= 64 else 3 if slabs * stem.width <= 128 else 2)
+    source.define(Taps=stem.window[0], Stride=stem.window[1], Dilation=stem.window[2])
+    source.define(Pooled=tile, PoolStride=stem.pooling[1])
+    source.sizes(Tiles=tiles, Tile=stem.outputs(tile), Loaded=stem.loaded(tile), PoolWindow=stem.pooling[0])
+    source.sizes(Positions=conv.result.shape[1:4], PoolPositions=result.shape[1:4])
+    source.sizes(Pads=_triple([before for before, _ in stem.conv.pads()], 0))
+    source.sizes(PoolPads=_triple([before for before, _ in pool.pads()] if pool else [0], 0))
+    source.formula(replace(conv, result=result), stored=not pool)
+    return [source.launch(math.prod(tiles), THREADS, stem.shared(tile))]
