@@ -51,8 +51,8 @@ def _as_conv(problem: Problem, prologue: Problem | None) -> Conv:
     if head.form == "conv_transpose":
         plain, outputs = transposed.as_one_product(problem)
         wgmma.require_constant_weights(plain)
-        phases = outputs.result.shape[4:-1]
-        return replace(implicit_gemm.of_conv(plain), outputs=outputs, phases=phases)
+        shape = outputs.result.shape
+        return replace(implicit_gemm.of_conv(plain), outputs=outputs, positions=shape[:4], phases=shape[4:-1])
     wgmma.require_constant_weights(problem)
     if head.groups > 1 and problem.sources[0].itemsize > 1:  # a zero weight would not cancel another's NaN
         raise Unfit("it takes groups of 8-bit integers only")

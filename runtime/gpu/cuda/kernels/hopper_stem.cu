@@ -10,8 +10,8 @@
 //     columns   8i + 2t, + 1                          with its own two, into pooled column 4i + t
 //
 // The conv's formula never falls as its sum rises. So the sums are pooled first, and only a quarter are rounded.
-#include "pixels.cuh"
 #include "tiles.cuh"
+#include "pixels.cuh"
 
 constexpr int CELL_ROWS = 2 * BAND + CELLS_H, PITCH = WIDTH + CELLS_W, STEPS = CELLS_H * CELLS_W / 2;
 constexpr int LOWEST = (int)0x80000000;

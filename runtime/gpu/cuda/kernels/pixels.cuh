@@ -1,9 +1,9 @@
 // Reads an image of up to 4 channels for a stem, and makes each pixel a word of signed bytes.
+// It is included after the problem.
 //
 // `Image` has any dtype, and the formula `Pixels` is applied to it. It lies as [N, D, H, C, W], or if INTERLEAVED
 // as [N, D, H, 1, W × C]. Either way, four pixels side by side are CHANNELS runs of four elements.
 #pragma once
-#include "problem.cuh"
 
 using PixelOperands = Pixels::Fixed<CHANNELS>;
 

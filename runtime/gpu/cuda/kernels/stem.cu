@@ -8,6 +8,7 @@
 //
 // A warp takes SLABS × 16 outputs by WIDTH filters at a time. The filters are packed so that a lane's results are
 // RUN adjacent channels. With a pool, the results go to shared memory, and the tile covers `Pooled` whole windows.
+#include "problem.cuh"
 #include "pixels.cuh"
 
 constexpr int RUN = WIDTH / 4, COLUMNS = WIDTH / 8, PADDED_FILTERS = (FILTERS + WIDTH - 1) / WIDTH * WIDTH;
