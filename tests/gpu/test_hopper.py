@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import conv_cases
 import numpy as np
 import pytest
 from hopper_cases import CASES, UNIT
@@ -10,14 +11,14 @@ from networks import assert_as_on_cpu, compiled, inputs_for
 import runtime
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *conv_cases.CASES])
 def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
     from runtime.gpu.build import program
     from runtime.gpu.device import driver
 
     if driver.current_target().capability != 90:
         pytest.skip("it needs a Hopper GPU")
-    kernel, body = CASES[name]
+    kernel, body = (CASES | conv_cases.CASES)[name]
     plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
     inputs = inputs_for(plan)
     assert len(np.unique(runtime.execute(plan, inputs, "cpu")["y"])) > 30
@@ -37,7 +38,7 @@ def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
 
         return chosen
 
-    for rank in range(6):
+    for rank in range(6 if name in CASES else 3):
         monkeypatch.setattr(program, "offers", only(rank))
         # With few multiprocessors to fill, each block goes round its loops many times.
         target = replace(card, multiprocessors=2) if rank % 2 else card

@@ -96,7 +96,7 @@ CASES = {
     "transposed, 3-D": ("hopper_conv", transposed((1, 32, 3, 5, 6), 48, (2, 2, 2), "stride=2")),
     "phases": ("phases", transposed((2, 48, 7, 9), 40, (4, 3), "stride=2, pad=1")),
     "phases, 1-D": ("phases", transposed((2, 32, 70), 16, (2,), "stride=3, dilation=2", 140, "u8", 2)),
-    "stem": ("stem", stem((2, 3, 44, 72), 32, (3, 3), "stride=2, pad=1")),
+    "stem, 3×3": ("stem", stem((2, 3, 44, 72), 32, (3, 3), "stride=2, pad=1")),
     "stem, 3-D": ("stem", stem((1, 3, 5, 20, 36), 64, (3, 7, 7), "stride=[1, 2, 2], pad=same")),
     "stem, 1-D": ("stem", stem((2, 1, 1001), 100, (10,), "stride=5", source="u8")),
     "stem, dilated": ("stem", stem((2, 4, 19, 21), 12, (2, 5), "dilation=3, pad=2", source="i8")),

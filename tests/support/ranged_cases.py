@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+import conv_cases
 import matmul_cases
 from hopper_cases import UNIT, bottleneck, conv, image, separable, stem
 from networks import BLOCK, compiled
@@ -83,6 +84,16 @@ CASES = {
     "depthwise": Case(separable("N", 30, "H", "W", None, 8, stride=2, pad="same"), IMAGES, "depthwise"),
     "stem": Case(stem("N", 3, 36, 40, 24, 7), {"N": (1, 40)}, "hopper_stem"),
     "blocks": Case(stem("N", 3, "H", "W", 32, 3), IMAGES, "blocks + hopper_conv"),
+    "stem, pooled": Case(
+        conv_cases.stem(("N", 3, "H", "W"), 24, (5, 3), "stride=2, pad=same", "window=3, stride=2, pad=same"),
+        IMAGES,
+        "stem",
+    ),
+    "3-D": Case(conv_cases.conv((2, 16, "N", "H", "W"), 24, (3, 3, 3)), IMAGES, "hopper_conv box"),
+    "gate before": Case(conv_cases.gated("N", 40, "H", "W", 24), IMAGES, "pointwise + hopper_conv"),
+    "phases": Case(
+        conv_cases.transposed(("N", 16, "H", "W"), 24, (4, 3), "stride=2, pad=1"), IMAGES, "phases"
+    ),
     "block": Case(BLOCK, {"N": (1, 30), "H": (2, 20)}),
     "U-Net": Case(UNET, {"N": (1, 2), "H": (8, 96), "W": (8, 96)}),
     "groups": of_image(

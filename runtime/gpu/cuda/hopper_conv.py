@@ -107,6 +107,9 @@ def _launches(tiling: Tiling) -> list[Launch]:
     source.sizes(RowTiles=tiling.rows(grid), Rows=rows, Positions=grid)
     source.sizes(Grid=(*grid, *[1] * len(conv.phases)) if keeps_axes else rows)
     source.define(CONSTANT_OPERANDS=all(wgmma.has_constant_table(step.operands) for step in steps))
+    varying = [view for step in prologue for view in step.operands if view.varies_by_row]
+    by_image = [view.rank > 2 and not any(view.strides[1:-1]) for view in varying]
+    source.define(PROLOGUE_BY_IMAGE=bool(by_image) and all(by_image))
     source.formula(outputs)
     idle = replace(outputs.without_formula(), result=replace(outputs.result, dtype="i8"))
     idle = replace(idle, step=replace(idle.step, integer=False, wide=False))

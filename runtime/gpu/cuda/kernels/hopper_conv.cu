@@ -99,26 +99,26 @@ DEVICE void produce_weights(const Args& args, Shared& shared, const u8* weights)
 }
 
 // Puts the `Prologue` of each element in its place, for a warpgroup's rows of a stage. A thread keeps to one run
-// of channels, as the swizzle repeats every 1024 bytes.
-DEVICE void apply_prologue(const Args& args, const Shared& shared, u8* rows, int top, int slice) {
+// of channels, as the swizzle repeats every 1024 bytes. If the rows have ALIKE operands, those are worked on once.
+template <bool ALIKE> DEVICE void apply_prologue(const Args& args, const Shared& shared, u8* rows, int top, int slice) {
     constexpr int N = PROLOGUE_RUN, PASSES = SLABS * DEPTH / 16, AT_ONCE = minimum(PASSES, 4);
     const int offset = threadIdx.x % 128 * N, channel = slice * DEPTH + (offset ^ (offset >> 3 & DEPTH - 16)) % DEPTH;
     const auto fixed = shared.prologue_fixed.entries[channel / N];
     Words<N>* mine = (Words<N>*)(rows + offset);
+    Prologue::Varying<N> varying[AT_ONCE];
     UNROLL for (int first = 0; first < PASSES; first += AT_ONCE) {
-        Prologue::Varying<N> varying[AT_ONCE];
         Words<N> loaded[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             Row row;
             row.locate(args, top + ((first + i) * 1024 + offset) / DEPTH);
-            row.prefetch<N, DEPTH, CHANNELS>(args, channel, varying[i]);
+            if (!ALIKE || first + i == 0) row.prefetch<N, DEPTH, CHANNELS>(args, channel, varying[i]);
             loaded[i] = mine[(first + i) * 128];
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const Pack<Source, N> x = {{loaded[i].words[0], loaded[i].words[1]}};
             float values[N];
             UNROLL for (int j = 0; j < N; j++) values[j] = x.get<float>(j);
-            const auto made = evaluate<Prologue>(args, values, fixed.run, varying[i]);
+            const auto made = evaluate<Prologue>(args, values, fixed.run, varying[ALIKE ? 0 : i]);
             mine[(first + i) * 128] = {{made.words[0], made.words[1]}};
         }
     }
@@ -191,7 +191,11 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
             const u64 b = swizzled<DEPTH>(shared_address(weights));
             shared.full[team][ring.stage].wait(ring.parity);
             if constexpr (HAS_PROLOGUE) {
-                apply_prologue(args, shared, own, tile * HEIGHT + group * SLABS * 64, block);
+                const int top = tile * HEIGHT + group * SLABS * 64;
+                Row upper, lower;
+                upper.locate(args, top), lower.locate(args, top + SLABS * 64 - 1);
+                if (PROLOGUE_BY_IMAGE && upper.at[0] == lower.at[0]) apply_prologue<true>(args, shared, own, top, block);
+                else apply_prologue<false>(args, shared, own, top, block);
                 fence_proxy_async();
                 sync_warpgroups(2 + team * GROUPS + group, 1);
             }
