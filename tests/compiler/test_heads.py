@@ -17,6 +17,7 @@ from opgraph.types import DTYPES
 from runtime import cpu
 from runtime.cpu.heads import MOVES, RUNNERS
 from runtime.gpu.build.offers import BASELINES
+from runtime.gpu.problem.moves import Shuffle
 
 EACH_HEAD = pytest.mark.parametrize("kind", HEADS, ids=lambda kind: kind.__name__)
 
@@ -38,7 +39,7 @@ def test_the_cpu_runs_every_head():
 
 
 def test_the_gpu_has_a_baseline_for_every_head():
-    assert BASELINES.keys() == set(HEADS)
+    assert BASELINES.keys() == {*HEADS, Shuffle}
 
 
 def test_a_head_that_leaves_out_a_fact_cannot_be_made():

@@ -60,6 +60,7 @@ from runtime.gpu.cudnn import norms as cudnn_norms
 from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Candidate, Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.epilogues import with_epilogues_joined
+from runtime.gpu.problem.moves import Shuffle
 from runtime.gpu.problem.prologues import as_prologue
 from runtime.gpu.problem.residuals import with_residuals_recomputed
 from runtime.gpu.problem.unfit import Unfit
@@ -154,7 +155,7 @@ BASELINES: dict[type[Head], Callable[[Problem, Target], Offer]] = {
     Cumsum: lambda problem, _: Offer("cuda", "cumsum", partial(sums.cumsum, problem)),
     TopK: lambda problem, _: Offer("cuda", "rank", partial(ranking.top_k, problem)),
     Suppression: lambda problem, _: Offer("cuda", "rank + suppress", partial(ranking.suppression, problem)),
-    **dict.fromkeys((Reshape, Transpose, Concat, Slice, Pad, Tile), _move),
+    **dict.fromkeys((Reshape, Transpose, Concat, Slice, Pad, Tile, Shuffle), _move),
 }
 
 
@@ -327,6 +328,7 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "hopper_separable": _separable,
     "attention": _attention,
     "pointwise + reduce": lambda problems, target, _: sums.offers(problems, target),
+    "copy + pointwise": lambda problems, *_: pointwise.offers(problems),
     "gathers": lambda problems, *_: indexing.offers(problems),
     "rows": _rows,
 }

@@ -12,10 +12,14 @@ from opgraph.ir.sampling import BEYOND, Line, resized_line
 from opgraph.sizes import ceil_div
 from opgraph.steps import Pad, Resize
 from opgraph.types import saturate
-from runtime.gpu.cuda.source import KernelSource, run_of
+from runtime.gpu.cuda.runs import coalesced_run, with_spare
+from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.problem.candidates import Launch, Problem
 from runtime.gpu.problem.varying import magnitude, upper, variable, varies
 from runtime.gpu.problem.views import View
+
+MOST_ROWS = 8  # that a thread walks down in a linear resize, reusing the two rows that it blends
+ENOUGH_THREADS = 1 << 16
 
 
 def resample(problem: Problem) -> list[Launch]:
@@ -38,14 +42,23 @@ def resample(problem: Problem) -> list[Launch]:
         return view.expanded(0).permuted(order)
 
     x, problem = ordered(x), problem.reshape_outputs(ordered)
-    run = run_of(problem.result, x) if lines[-1].is_identity else 1
-    work = (*problem.result.shape[:-1], ceil_div(lines[-1].count, run))
+    work, run = list(problem.result.shape), 1
+    if lines[-1].is_identity:
+        x, result = with_spare(x), with_spare(problem.result, written=True)
+        problem = replace(problem, result=result, operands=tuple(map(with_spare, problem.operands)))
+        run = coalesced_run(result, x)
+    work[-1], rows = ceil_div(work[-1], run), 1
+    if blended and (walked := order.index(blended[0] + 1)) < len(work) - 1:
+        rows = max(min(MOST_ROWS, upper(math.prod(work)) // ENOUGH_THREADS, upper(work[walked])), 1)
+        work[walked] = ceil_div(work[walked], rows)
+    keeps_bytes = not (blended or problem.step.formula) and x.dtype == problem.result.dtype in ("i8", "u8")
     source = KernelSource("resample")
-    source.define(RUN=run, Moved=[int(not line.is_identity) for line in lines])
+    source.sizes(Counts=[line.count for line in lines])
+    source.define(RUN=run, ROWS=rows, Moved=[int(not line.is_identity) for line in lines])
     source.sizes(Work=work, Columns=lines[-1].count, Shape=x.shape, Start=[line.start for line in lines])
     source.sizes(Slope=[line.slope for line in lines], Parts=[line.parts for line in lines])
     source.define(Blended=[order.index(axis + 1) for axis in blended], BEYOND=BEYOND.index(beyond))
-    source.define(COPY=isinstance(head, Pad), FILL_BITS=fill_bits)
+    source.define(COPY=isinstance(head, Pad) or keeps_bytes, FILL_BITS=fill_bits)
     source.tensor("X", x)
     source.formula(problem)
     farthest = max(upper(n.slope * n.count + 2 * n.parts * n.size) + magnitude(n.start) for n in lines)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -81,18 +81,19 @@ class KernelSource:
         stored: bool = True,
         in_registers: View | None = None,
         types: Mapping[int, str] | None = None,
+        is_fixed: Callable[[View], bool] = lambda view: not view.varies_by_row,
     ) -> None:
         """A step's formula, on views whose axes are already in the kernel's order.
 
         Its numbers and tables are arguments, so that layers which differ only in their scales share a kernel.
         A result that is not `stored`, and an operand that is `in_registers`, take no memory. `types` names,
-        by operand, the types that load those which lie in no view.
+        by operand, the types that load those which lie in no view. `is_fixed` picks the `Fixed` operands.
         """
         step, value = problem.step, {"f32": "float", "i32": "int", "i64": "i64"}[problem.step.kind]
         sets: dict[str, list[str]] = {"fixed": [], "varying": []}
         names = {}
         for index, view in enumerate(problem.operands):
-            group = "varying" if view.varies_by_row else "fixed"
+            group = "fixed" if is_fixed(view) else "varying"
             names[f"a{index}"] = f"{group}.template get<{len(sets[group])}, Value>(i)"
             if types and index in types:
                 sets[group].append(types[index])

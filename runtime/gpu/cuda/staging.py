@@ -45,7 +45,7 @@ def arranged(
     margins = margins or ((0, 0),) * view.rank
     flip = signed and view.dtype == "u8"
     bordered = any(any(margins[axis]) for axis in order[:-1])
-    if not flip and view.has_room(margins) and (not bordered or view.fill == fill):
+    if not flip and view.can_read(margins) and (not bordered or view.fill == fill):
         grown = view.grown(margins)
         if is_arranged(grown, order, align) and (not dense or grown.is_dense(order)):
             return grown

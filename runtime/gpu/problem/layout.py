@@ -1,19 +1,19 @@
 """Gives every tensor of a plan its view, at sizes that are fixed or vary over a range.
 
-Images lie channels-last and matrices row-major. Bytes that a product reads or writes have their fastest axis
-padded to 16, and an image that a conv pads with a zero point gets a border that holds it. A reshape,
-transpose or slice is another view of its source, and the parts of a concat are views of its result, where
-strides can say so. A candidate that needs some other layout copies to scratch, and the tuner counts that
+Images lie channels-last and matrices row-major. Images of bytes, and the bytes that a product reads or
+writes, have their fastest axis padded to 16. An image that a conv pads with a zero point gets a border that
+holds it. A reshape, transpose or slice is another view of its source, and the parts of a concat are views of
+its result, where strides can say so. Tensors that so share a buffer's channels share its border, which is the
+widest that any needs. A candidate that needs some other layout copies to scratch, and the tuner counts that
 against it.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 from opgraph.plan import Plan
 from opgraph.steps import (
@@ -27,14 +27,19 @@ from opgraph.steps import (
     Product,
     Reduce,
     Reshape,
+    Resize,
     Slice,
     Step,
     Tile,
     Transpose,
 )
+from opgraph.types import DTYPES
 from runtime.gpu.problem.candidates import Problem
-from runtime.gpu.problem.varying import substituted, upper, varies
+from runtime.gpu.problem.moves import Shuffle, starts_of, with_nested_concats, with_shuffles
+from runtime.gpu.problem.orders import Orders
+from runtime.gpu.problem.varying import common_factor, substituted, upper, varies
 from runtime.gpu.problem.views import (
+    Margins,
     Order,
     View,
     allocate,
@@ -42,20 +47,20 @@ from runtime.gpu.problem.views import (
     constant,
     inverse,
     is_long,
-    row_major,
 )
+
+THIN = 8  # channels. Padding so few to 16 would cost more than their narrow loads do.
 
 
 def lay_out(
     plan: Plan, dims: Mapping[str, int], given: Mapping[str, Order]
 ) -> tuple[dict[str, View], list[Problem]]:
     """The ports' views by tensor, and the steps on views. `given` has the orders that the caller fixed."""
-    steps = tuple(step.sized(lambda size: substituted(size, dims.__getitem__)) for step in plan.steps)
-    layout = _Layout(plan := replace(plan, steps=steps), dims, given)
-    uses = Counter(name for step in plan.steps for name in set(step.reads))
+    layout = _Layout(plan, dims, given)
+    uses = Counter(name for step in layout.steps for name in set(step.reads))
     uses.update(port.tensor for port in plan.outputs)
-    ordered, problems = _residuals_last(plan.steps, uses), []
-    views = [step for step in plan.steps if layout.is_view(step)]
+    ordered, problems = _residuals_last(layout.steps, uses), []
+    views = [step for step in layout.steps if layout.is_view(step)]
     for step in reversed(views):  # whoever reads a view reads its source's memory
         uses[step.sources[0]] += uses[step.result]
     inexact = _inexact_values(plan)  # a norm of one has no bytes to keep, and cuDNN may run it
@@ -79,13 +84,13 @@ def _inexact_values(plan: Plan) -> set[str]:
 
 def sliced(source: View, head: Slice, shape: tuple[int, ...]) -> View:
     """The elements that `head` picks. A negative step gives a negative stride, which only a copy may read."""
-    firsts = zip(cast(Sequence[int], head.start), source.shape, strict=True)
-    starts = [start if varies(start) or start >= 0 else start + size for start, size in firsts]
-    shift = sum(start * stride for start, stride in zip(starts, source.strides, strict=True))
-    steps = zip(source.strides, head.step, shape, strict=True)
-    return source.strided(
-        shape, [stride * (step if is_long(size) else 1) for stride, step, size in steps], shift
-    )
+    cuts = zip(starts_of(head, source.shape), head.step, shape, strict=True)
+    for axis, (start, step, size) in enumerate(cuts):
+        source = source.sliced(axis, start, size)
+        if step != 1 and is_long(size):
+            strides = [stride * (step if a == axis else 1) for a, stride in enumerate(source.strides)]
+            source = source.strided(source.shape, strides)
+    return source
 
 
 def tiled(source: View, result: View) -> tuple[View, View]:
@@ -118,6 +123,26 @@ def _residuals_last(steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step
     return ordered
 
 
+@dataclass(frozen=True)
+class _Border:
+    """The margins of an image's spatial axes, and the zero point that they hold."""
+
+    margins: Margins = ()
+    fill: int | None = None
+
+    def __or__(self, other: _Border) -> _Border:
+        """One that serves both, or else the first."""
+        if self.fill != other.fill:
+            return other if self.fill is None else self
+        pairs = zip(self.margins, other.margins, strict=True)
+        return _Border(tuple((max(a, c), max(b, d)) for (a, b), (c, d) in pairs), self.fill)
+
+    def is_around(self, view: View) -> bool:
+        return self.fill is None or (
+            view.fill == self.fill and view.has_room(((0, 0), (0, 0), *self.margins))
+        )
+
+
 class _Layout:
     def __init__(self, plan: Plan, dims: Mapping[str, int], given: Mapping[str, Order]) -> None:
         self.plan = plan
@@ -125,19 +150,26 @@ class _Layout:
             name: tuple(substituted(size, dims.__getitem__) for size in tensor.shape)
             for name, tensor in plan.tensors.items()
         }
-        self.makers = {step.result: step for step in plan.steps}
-        self.readers: dict[str, list[Step]] = defaultdict(list)
         self.ports = {port.tensor for port in plan.inputs + plan.outputs}
-        self.views: dict[str, View] = {}
-        self.orders = {p.tensor: channels_last(4) for p in plan.inputs + plan.outputs if p.nhwc} | dict(given)
-        for step in plan.steps:
-            for name in dict.fromkeys(step.sources):
+        fixed = {p.tensor: channels_last(4) for p in plan.inputs + plan.outputs if p.nhwc} | dict(given)
+        steps = [step.sized(lambda size: substituted(size, dims.__getitem__)) for step in plan.steps]
+        steps = with_nested_concats(steps, self.shapes)
+        self.orders = Orders(steps, self.shapes, fixed, self.ports)
+        self.steps = with_shuffles(steps, self.orders, self._itemsize, {port.tensor for port in plan.outputs})
+        if self.steps != steps:
+            self.orders = Orders(self.steps, self.shapes, fixed, self.ports)
+        self.makers = {step.result: step for step in self.steps}
+        self.readers: dict[str, list[Step]] = defaultdict(list)  # as a source or as an operand
+        for step in self.steps:
+            for name in dict.fromkeys(step.reads):
                 self.readers[name].append(step)
-        for step in plan.steps:
-            self.orders.setdefault(step.result, self._natural_order(step))
-        for step in reversed(plan.steps):
+        self.views: dict[str, View] = {}
+        self.borders = self._borders()
+        for step in reversed(self.steps):
             if isinstance(step.head, Concat):
                 self._share_with_parts(step, step.head.axis)
+            elif isinstance(step.head, Reshape | Transpose):
+                self._share_with_source(step)
 
     def view(self, name: str) -> View:
         if name not in self.views:
@@ -152,33 +184,8 @@ class _Layout:
             and result.buffer is self.view(step.sources[0]).buffer
         )
 
-    def _order(self, name: str) -> Order:
-        return self.orders.get(name, row_major(len(self.shapes[name])))
-
-    def _natural_order(self, step: Step) -> Order:
-        shape = self.shapes[step.result]
-        if isinstance(step.head, Reshape):  # so that, if it must be a copy, it is one
-            return row_major(len(shape))
-        for other in (step, *self.readers[step.result]):
-            if other.head and (order := other.head.memory_order(len(shape))) is not None:
-                return order
-        if isinstance(step.head, Transpose):
-            if self._makes_rows(step.sources[0], step.head.order):
-                return row_major(len(shape))
-            return tuple(step.head.order.index(axis) for axis in self._order(step.sources[0]))
-        if isinstance(step.head, Slice | Pad | Pool) and len(self.shapes[step.sources[0]]) == len(shape):
-            return self._order(step.sources[0])
-        alike = [n for n in step.reads if self.shapes[n] == shape or isinstance(step.head, Concat)]
-        made_first = sorted(alike, key=lambda name: name not in self.makers)
-        return self._order(made_first[0]) if alike else row_major(len(shape))
-
-    def _makes_rows(self, name: str, order: Order) -> bool:
-        """Whether a reshape lies row-major once it is transposed, as an image that is made tokens does."""
-        if not (maker := self.makers.get(name)) or not isinstance(maker.head, Reshape) or name in self.ports:
-            return False
-        source = maker.sources[0]
-        view = allocate(source, "u8", self.shapes[source], self._order(source)).reshaped(self.shapes[name])
-        return bool(view and view.is_dense(order))
+    def _itemsize(self, name: str) -> int:
+        return DTYPES[self.plan.tensors[name].dtype].itemsize
 
     def _alias(self, name: str) -> View | None:
         step = self.makers.get(name)
@@ -207,62 +214,124 @@ class _Layout:
 
     def _is_read_in_place(self, name: str) -> bool:
         """Whether all its readers take any strides, 0 among them, and pack no constant."""
-        heads = (step.head for step in self.plan.steps if name in step.reads)
+        heads = (step.head for step in self.readers[name])
         return all(head is None or isinstance(head, Gather | Reduce | Cumsum | Concat) for head in heads)
 
     def _slice_in_place(self, source: View, head: Slice, name: str) -> View | None:
-        """As for the parts of a concat, only where readers still find whole, aligned runs."""
+        """Where readers still find whole, aligned runs, or are no slower than a copy without them."""
         if not self.shapes[name] or 0 in self.shapes[name] or min(head.step) < 0:
             return None
         view, fastest = sliced(source, head, self.shapes[name]), source.order[-1]
-        return view if head.step[fastest] == 1 and view.alignment(fastest) == 16 else None
+        is_aligned = head.step[fastest] == 1 and view.alignment(fastest) == 16
+        is_only_walked = all(isinstance(step.head, Concat | None) for step in self.readers[name])
+        return view if is_aligned or (is_only_walked and not source.is_constant) else None
 
     def _new(self, name: str) -> View:
-        dtype, shape, order = self.plan.tensors[name].dtype, self.shapes[name], self._order(name)
+        dtype, shape, order = self.plan.tensors[name].dtype, self.shapes[name], self.orders[name]
         if name in self.plan.constants:
             return constant(repr(name), dtype, shape, partial(self.plan.constants.__getitem__, name))
         if name in self.ports:
             return allocate(name, dtype, shape, order, is_port=True)
-        margins, fill = self._border(name)
-        in_product = any(isinstance(step.head, Product) for step in (self.makers[name], *self.readers[name]))
-        if dtype in ("i8", "u8") and in_product and shape and (fill is None or order[-1] == 1):
+        is_image = self.orders.is_image(name)
+        border = self.borders[name] if is_image else _Border()
+        margins = [*[(0, 0)] * (len(shape) - len(border.margins)), *border.margins]
+        steps = [self.makers[name], *(step for step in self.readers[name] if name in step.sources)]
+        in_product = shape and any(isinstance(step.head, Product) for step in steps)
+        if dtype in ("i8", "u8") and (in_product or (is_image and upper(shape[1]) > THIN)):
             margins[order[-1]] = (0, -shape[order[-1]] % 16)
-        return allocate(name, dtype, shape, order, tuple(margins), fill)
+        return allocate(name, dtype, shape, order, tuple(margins), border.fill)
 
-    def _border(self, name: str) -> tuple[list[tuple[int, int]], int | None]:
-        shape = self.shapes[name]
-        margins, fill = [(0, 0)] * len(shape), None
-        for step in self.readers[name]:
-            head = step.head
-            if isinstance(head, Product) and head.form == "conv" and head.x_fill and step.sources[0] == name:
-                assert head.slide
-                for axis, pads in enumerate(head.slide.pads(shape[2:], self.shapes[step.sources[1]][2:]), 2):
-                    margins[axis] = (
-                        max(margins[axis][0], upper(pads[0])),
-                        max(margins[axis][1], upper(pads[1])),
-                    )
-                    fill = head.x_fill if any(pads) else fill
-        return margins, fill
+    def _borders(self) -> dict[str, _Border]:
+        """What each tensor's convs need, and those of its slices and of the parts that it may hold."""
+        borders: dict[str, _Border] = defaultdict(_Border)
+        for step in reversed(self.steps):
+            if isinstance(head := step.head, Product) and head.slide and head.x_fill:
+                borders[step.sources[0]] = self._border_for(step, head) | borders[step.sources[0]]
+            elif isinstance(head, Slice) and self._cuts_channels(step, head):
+                borders[step.sources[0]] |= borders[step.result]
+        for step in self.steps:
+            if step.head == Concat(1) and step.result not in self.ports:
+                for name, start in self._parts(step, 1):
+                    if self._can_write_anywhere(name) and start * self._itemsize(name) % 16 == 0:
+                        borders[step.result] |= borders[name]
+        return borders
+
+    def _border_for(self, step: Step, head: Product) -> _Border:
+        assert head.slide
+        image, window = (self.shapes[name][2:] for name in step.sources[:2])
+        if head.form == "conv":
+            margins = [(upper(before), upper(after)) for before, after in head.slide.pads(image, window)]
+        elif head.form == "conv_transpose":
+            each = zip(window, head.slide.dilation, head.slide.stride, strict=True)
+            margins = [
+                (reach := (upper(taps) - 1) * dilation // stride, reach) for taps, dilation, stride in each
+            ]
+        else:
+            return _Border()
+        return _Border(tuple(margins), head.x_fill) if any(map(any, margins)) else _Border()
+
+    def _cuts_channels(self, step: Step, head: Slice) -> bool:
+        """Whether the slice is a view of some of an image's channels."""
+        source, result = self.shapes[step.sources[0]], self.shapes[step.result]
+        if len(source) < 3 or source[2:] != result[2:] or set(head.step) != {1} or step.result in self.ports:
+            return False
+        return common_factor(16, starts_of(head, source)[1] * self._itemsize(step.result)) == 16
+
+    def _parts(self, concat: Step, axis: int) -> Iterator[tuple[str, int]]:
+        start = 0
+        for name in concat.sources:
+            yield name, start
+            start += self.shapes[name][axis]
 
     def _share_with_parts(self, step: Step, axis: int) -> None:
-        whole, start = self.view(step.result), 0
-        for name in step.sources:
-            part = whole.sliced(axis, start, self.shapes[name][axis])
-            start += part.shape[axis]
-            if self._order(name) == self._order(step.result) and part.alignment(whole.order[-1]) == 16:
-                self._place(name, part)
+        whole = self.view(step.result)
+        for name, start in self._parts(step, axis):
+            self._place(name, whole.sliced(axis, start, self.shapes[name][axis]))
 
-    def _place(self, name: str, view: View) -> None:
-        """Has the step that computes a tensor, or what it is a reshape or transpose of, write into `view`."""
+    def _can_write_anywhere(self, name: str) -> bool:
+        """Whether a step stores it, and where it does so is yet to be chosen."""
         if not (maker := self.makers.get(name)) or name in self.views or name in self.ports:
-            return
-        if isinstance(head := maker.head, Transpose):
-            self._place(maker.sources[0], view.permuted(inverse(head.order)))
-        elif isinstance(head, Reshape):
-            if source := view.reshaped(self.shapes[maker.sources[0]]):
-                self._place(maker.sources[0], source)
-        elif isinstance(head, Concat | Pad) or not isinstance(head, Move):
-            fastest = self._order(name)[-1:]
-            fits = any(view.strides[axis] == 1 and view.alignment(axis) == 16 for axis in fastest)
-            if fits and self._border(name)[1] is None:
+            return False
+        if isinstance(maker.head, Reshape):
+            return not self.orders.as_view(maker)
+        return isinstance(maker.head, Concat | Pad | Shuffle) or not isinstance(maker.head, Move)
+
+    def _share_with_source(self, step: Step) -> None:
+        """Spares a reshape or transpose its copy, if the step before can write where that would."""
+        if (name := step.result) in self.ports or name in self.views or self._can_write_anywhere(name):
+            view = self.views.get(name) or self._new(name)
+            if self._place_source(step, view):
                 self.views[name] = view
+
+    def _place(self, name: str, view: View) -> bool:
+        """Has the step that stores a tensor, or what it is a reshape or transpose of, write into `view`."""
+        if not (maker := self.makers.get(name)) or name in self.views or name in self.ports:
+            return False
+        if not self._can_write_anywhere(name):
+            return self._place_source(maker, view)
+        if fits := self._suits(maker, view) and self.borders[name].is_around(view):
+            self.views[name] = view
+        return fits
+
+    def _place_source(self, step: Step, view: View) -> bool:
+        """So that the result of a reshape or transpose lies in `view`."""
+        source = None
+        if isinstance(step.head, Transpose):
+            source = view.strided(view.shape, view.strides).permuted(inverse(step.head.order))
+        elif isinstance(step.head, Reshape):
+            source = view.reshaped(self.shapes[step.sources[0]])
+        return source is not None and self._place(step.sources[0], source)
+
+    def _suits(self, maker: Step, view: View) -> bool:
+        """Whether a step and its readers would be as fast on `view` as on memory of their own."""
+        head, name = maker.head, maker.result
+        if isinstance(head, Reshape) and not view.reshaped(self.shapes[maker.sources[0]]):
+            return False
+        readers = [step.head for step in self.readers[name] if name in step.sources]
+        is_only_walked = all(isinstance(reader, Move) for reader in readers)
+        if is_only_walked and isinstance(head, Reshape | None):
+            return True
+        if not view.rank or view.strides[fastest := self.orders[name][-1]] != 1:
+            return False
+        stores_any_run = isinstance(head, Pool | Resize | Move) or (isinstance(head, Product) and head.slide)
+        return view.alignment(fastest) >= (4 if is_only_walked and stores_any_run else 16)

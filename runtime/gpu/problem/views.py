@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from opgraph.sizes import ceil_div
-from opgraph.types import DTYPES
+from opgraph.types import DTYPES, INTEGERS
 from runtime.gpu.problem.varying import common_factor, lower, magnitude
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]
@@ -95,6 +95,20 @@ class View:
             lower(c - a) >= 0 and lower(d - b) >= 0 for (a, b), (c, d) in zip(margins, own, strict=True)
         )
 
+    def can_read(self, margins: Margins) -> bool:
+        """As `has_room`, for a reader of integers. It may finish its last 16 bytes with a neighbour's."""
+        spare = tuple(
+            (before, 0 if self.dtype in INTEGERS and after == self.spare(axis) else after)
+            for axis, (before, after) in enumerate(margins)
+        )
+        return self.has_room(spare)
+
+    def spare(self, axis: int) -> int:
+        """How many elements after each run along `axis` lie in its last 16 bytes, and so are safe to load."""
+        in_arena = not (self.buffer.is_port or self.is_constant)
+        is_aligned = self.strides[axis] == 1 and self.alignment(axis) == 16
+        return -self.shape[axis] % (16 // self.itemsize) if in_arena and is_aligned else 0
+
     def strided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
@@ -130,9 +144,14 @@ class View:
         return replace(self, shape=shape)
 
     def sliced(self, axis: int, start: int, size: int) -> View:
-        return self.strided(
-            (*self.shape[:axis], size, *self.shape[axis + 1 :]), self.strides, start * self.strides[axis]
-        )
+        """It keeps the margins that it touches: a slice of channels has the border of the whole."""
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        margins = self.margins
+        if margins:
+            touches = (start == 0, start + size == self.shape[axis])
+            before, after = (room if kept else 0 for room, kept in zip(margins[axis], touches, strict=True))
+            margins = (*margins[:axis], (before, after), *margins[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis], margins=margins)
 
     def split(self, axis: int, outer: int) -> View:
         """With `axis` as two, of which the first has size `outer`."""

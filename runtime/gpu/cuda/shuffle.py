@@ -1,0 +1,147 @@
+"""Launches for `kernels/shuffle.cu`, which rearranges the elements of small cells in shared memory."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.sizes import ceil_div
+from runtime.gpu.cuda.runs import move_bytes, with_spare
+from runtime.gpu.cuda.source import THREADS, KernelSource, run_of
+from runtime.gpu.problem.candidates import Launch, Problem
+from runtime.gpu.problem.moves import Shuffle
+from runtime.gpu.problem.prologues import with_source
+from runtime.gpu.problem.varying import upper, varies
+from runtime.gpu.problem.views import View, channels_last, constant, merged_axes, round_up
+
+BLOCK_BYTES = 16384  # that a block loads, if the problem is large
+ENOUGH_BLOCKS = 528
+LONGEST_RUN = 8  # elements that a thread picks. With more, a warp's reads would meet in few banks.
+SECTOR = 32
+MAX_STRIDED_CELL = 4096  # bytes
+
+
+def of_channels(problem: Problem) -> list[Launch]:
+    """A step whose head is a `Shuffle`. Only the runs of each source that hold its picks are loaded."""
+    head, order = problem.step.head, channels_last(problem.result.rank)
+    assert isinstance(head, Shuffle)
+    picks, sources, passed, loaded = np.array(head.picks), [], 0, 0
+    places = np.zeros_like(picks)
+    for view in problem.sources:
+        own = (passed <= picks) & (picks < passed + view.shape[1])
+        channels, run = picks[own] - passed, 16 // view.itemsize
+        start = int(channels.min()) // run * run
+        count = min(round_up(int(channels.max()) + 1, run), view.shape[1]) - start
+        sources.append(view.sliced(1, start, count).permuted(order))
+        places[own] = loaded + channels - start
+        passed, loaded = passed + view.shape[1], loaded + count
+    outputs = problem.reshape_outputs(lambda view: view.permuted(order))
+    return [_launch(outputs, sources, places, len(order) - 1)]
+
+
+def of_strides(problem: Problem, index: int) -> Launch | None:
+    """A pointwise step whose operand `index` has its elements near the result's, but in another order.
+
+    That is so in a pixel shuffle. The cell is the axes that span a sector of either tensor.
+    """
+    x, result = problem.operands[index], problem.result
+    written, read = _within_a_sector(result), _within_a_sector(x)
+    inner = {*written, *read}
+    fills_sectors = math.prod(result.shape[axis] for axis in written) * result.itemsize >= SECTOR
+    fits = math.prod(x.shape[axis] for axis in inner) * x.itemsize <= MAX_STRIDED_CELL
+    if not (written and read and fits and (fills_sectors or len(inner) == len(written))):
+        return None
+    outer = [axis for axis in result.order if axis not in inner]
+    ours, theirs = ([axis for axis in view.order if axis in inner] for view in (result, x))
+    places = np.arange(math.prod(x.shape[axis] for axis in inner)).reshape([x.shape[a] for a in theirs])
+    places = places.transpose([theirs.index(axis) for axis in ours]).ravel()
+    outputs = reading_as_head(problem, index).reshape_outputs(lambda view: view.permuted(outer + ours))
+    return _launch(outputs, [x.permuted(outer + theirs)], places, len(outer))
+
+
+def reading_as_head(problem: Problem, index: int) -> Problem:
+    """A pointwise step, with its operand `index` as the head's value instead."""
+    moved = with_source(problem, index)
+    formula = moved.step.formula if problem.step.formula else ()
+    return replace(moved, step=replace(moved.step, head=Shuffle(), formula=formula))
+
+
+def is_copy(problem: Problem, x: View) -> bool:
+    """Whether the step only moves the bytes of `x`, where a cast to its own dtype would mend a NaN."""
+    step = problem.step
+    return not step.formula and x.dtype == problem.result.dtype and not (step.nodes and not step.sources)
+
+
+def _within_a_sector(view: View) -> list[int]:
+    """The fastest axes, as far as they are adjacent, fixed and small, until they span a sector."""
+    axes, span = list[int](), 1
+    for axis in reversed(view.order):
+        size = view.shape[axis]
+        if view.strides[axis] != span or varies(size) or span * size * view.itemsize > MAX_STRIDED_CELL // 4:
+            break
+        axes.append(axis)
+        if (span := span * size) * view.itemsize >= SECTOR:
+            break
+    return axes
+
+
+def _merged(views: Sequence[View], axes: slice) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Each view's shape and strides along some axes, merged into as few as will do, but at least one."""
+    merged = merged_axes([view.strided(view.shape[axes], view.strides[axes]) for view in views])
+    merged = merged or [(1, tuple(int(axes.stop is None) for _ in views))]
+    return [(tuple(n for n, _ in merged), tuple(s[i] for _, s in merged)) for i in range(len(views))]
+
+
+def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer: int) -> Launch:
+    """All views start with `outer` axes that number the cells. `picks` counts through the sources' cells."""
+    outputs, inner = [problem.result, *problem.operands], slice(outer, None)
+    cells = _merged(views := [*outputs, *sources], slice(0, outer))
+    within = [*_merged(outputs, inner), *(_merged([view], inner)[0] for view in sources)]
+    result, *others = (
+        view.strided(shape + own[0], strides + own[1])
+        for view, (shape, strides), own in zip(views, cells, within, strict=True)
+    )
+    shape, rank, columns = cells[0][0], len(cells[0][0]), result.shape[-1]
+    operands, sources = others[: len(outputs) - 1], others[len(outputs) - 1 :]
+    if columns == problem.result.shape[-1]:
+        padded = with_spare(problem.result, written=True).shape[-1]
+        result = result.strided((*result.shape[:-1], padded), result.strides)
+
+    source, places, cell = KernelSource("shuffle"), [], 0
+    for number, view in enumerate(sources):
+        run = run_of(view)
+        pieces = (*view.shape[rank:-1], ceil_div(view.shape[-1], run))
+        held = np.arange(math.prod(pieces) * run).reshape(*pieces[:-1], -1)[..., : view.shape[-1]]
+        places.append(cell + held.ravel() * view.itemsize)
+        source.lines.append(f"struct Source{number} {{")
+        source.tensor("X", with_spare(view))
+        source.sizes(Inner=pieces)
+        numbers = f"RUN = {run}, PIECES = {math.prod(pieces)}, COLUMNS = {view.shape[-1]}, PLACE = {cell}"
+        source.lines.append(f"static constexpr int {numbers}; }};")
+        cell += round_up(math.prod(pieces) * run * view.itemsize, 16)
+    cell |= 16  # an odd number of runs, so that cells start in different banks
+    source.lines += [
+        "template <class...> struct Types {};",
+        f"using Sources = Types<{', '.join(f'Source{number}' for number in range(len(sources)))}>;",
+        "using Picked = Source0::X;",
+    ]
+
+    run = min(run_of(result), LONGEST_RUN, max(max(move_bytes(result), 4) // result.itemsize, 1))
+    pieces = (*result.shape[rank:-1], ceil_div(columns, run))
+    table = np.concatenate(places)[picks].reshape(-1, columns).astype(np.int32)
+    table = np.pad(table, ((0, 0), (0, -columns % run)), "edge").reshape(-1, run)
+    name = f"places {table.shape} {hashlib.sha256(table.tobytes()).hexdigest()}"
+    source.tensor("Places", constant(name, "i32", table.shape, lambda: table))
+
+    count, down = math.prod(shape), max(THREADS // len(table), 1)
+    most = max(min(BLOCK_BYTES // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
+    per_block = most // down * down or most
+    source.define(RUN=run, PIECES=len(table), COLUMNS=columns, CELL=cell, CELLS=per_block)
+    source.define(COPY=is_copy(problem, sources[0]))
+    source.sizes(Outer=shape, Inner=pieces)
+    source.formula(replace(problem, result=result, operands=tuple(map(with_spare, operands))))
+    return source.launch(ceil_div(count, per_block), largest=upper(count) + per_block + THREADS)
