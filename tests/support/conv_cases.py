@@ -31,6 +31,10 @@ def conv(shape, filters, window, options="pad=same", groups=1, zero_point=-5):
     )
 
 
+def pooled(body):
+    return body.replace("output y =", "kept =") + "\noutput y = max_pool(kept, window=2)"
+
+
 def transposed(shape, filters, window, options, zero_point=-128, dtype="i8", groups=1):
     weights, options = (shape[1], filters // groups, *window), f"{options}, groups={groups}"
     body = layer("x", "a", weights, options, "conv_transpose", filters)
@@ -88,6 +92,8 @@ CASES = {
     "boxes, strided": ("hopper_conv box", conv((2, 32, 31, 47), 64, (3, 3), "stride=2, pad=1")),
     "boxes, zero padding": ("hopper_conv box", conv((2, 24, 17, 30), 20, (5, 4), zero_point=0)),
     "boxes, deep": ("hopper_conv box", conv((5, 384, 16, 16), 136, (3, 3))),
+    "pooled": ("pooled", pooled(conv((2, 32, 19, 27), 40, (3, 3)))),
+    "pooled, and kept": ("pooled", pooled(conv((2, 64, 16, 24), 64, (3, 3))) + "\noutput z = kept"),
     "wide groups": ("hopper_conv", conv((2, 336, 9, 10), 336, (3, 3), groups=2)),
     "narrow groups": ("hopper_conv", conv((2, 120, 12, 15), 120, (3, 3), "pad=1, stride=2", groups=5)),
     "odd groups": ("hopper_conv", conv((2, 63, 9, 10), 75, (1, 1), groups=3)),

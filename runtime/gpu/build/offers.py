@@ -272,6 +272,15 @@ def _pointwise_and_product(problems: Sequence[Problem], target: Target, _: Seque
         yield from hopper_conv.offers(joined[1], target, prologue)
 
 
+def _product_and_pool(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
+    conv, *after = with_epilogues_joined(problems)
+    is_dense = wgmma.is_byte_product(conv, target) and not (
+        stem.is_stem(conv) or depthwise.is_depthwise(conv)
+    )
+    if len(after) == 1 and is_dense and hopper_conv.can_pool(conv, after[0]):
+        yield from hopper_conv.offers(conv, target, pool=after[0])
+
+
 def _product_and_scales(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     is_matmul = len(problems) == 3 and hopper_matmul.is_matmul(problems[0], target)
     if is_matmul and (quantized := hopper_matmul.quantized_by(*problems)):
@@ -323,6 +332,7 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "product": _product,
     "joined product": _product_and_pointwise,
     "pointwise + product": _pointwise_and_product,
+    "product + pool": _product_and_pool,
     "quantized product": _product_and_scales,
     "hopper_chain": _chain,
     "hopper_separable": _separable,

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from opgraph.functions import FUNCTIONS, sequence
 from opgraph.sizes import ceil_div
 from runtime.gpu.cuda import wgmma
 from runtime.gpu.cuda.implicit_gemm import Conv
-from runtime.gpu.problem.candidates import Target
+from runtime.gpu.problem.candidates import Problem, Target
 from runtime.gpu.problem.views import round_up
 
 WITH_HALOS = ("halo", "box")  # the modes whose stages serve a whole plane of taps
@@ -174,6 +175,10 @@ def with_stages(tiling: Tiling, target: Target) -> Tiling | None:
     return replace(tiling, stages=stages, shared=fixed + stages * stage * tiling.teams)
 
 
+def _instructions(problem: Problem) -> int:
+    return sum(len(sequence(line.op)) if line.op in FUNCTIONS else 1 for line in problem.step.formula)
+
+
 def cycles(tiling: Tiling, target: Target) -> float:
     """A rough time for ranking: the busiest of tensor cores, L2 and arithmetic, and a share of the rest."""
     conv, (blocks, tiles) = tiling.conv, tiling.counts(target)
@@ -184,8 +189,9 @@ def cycles(tiling: Tiling, target: Target) -> float:
     weights = width * depth * conv.taps
     moved = (loaded + (0 if tiling.resident else weights) + height * width * (1 + varying)) / 32
     epilogue = height * (width * (4 + 4 * varying) * 16 / (tiling.run + 8) * 1.5 + 64) / 96
+    epilogue += height * width * max(_instructions(conv.outputs) - 3, 0) / 112
     if conv.prologue:
-        epilogue += height * depth * (3 + len(conv.prologue.step.formula)) / 96
+        epilogue += height * depth * (3 + _instructions(conv.prologue)) / 96
     waits = 300 + 1000 * bool(varying) + (0 if tiling.resident else products * 0.05)
     alone = (products + epilogue * 2 / min(tiling.groups, 2) + waits) / tiling.teams
     tile = max(products, moved, epilogue, alone) + 0.15 * (products + moved + epilogue + alone)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import floordiv
 
 import numpy as np
 
 from opgraph.sizes import ceil_div
+from opgraph.steps import Pool
 from runtime.gpu.cuda import conv_tilings, implicit_gemm, wgmma
 from runtime.gpu.cuda.conv_tilings import Tiling
 from runtime.gpu.cuda.implicit_gemm import Conv
@@ -17,17 +19,33 @@ from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.unfit import Unfit
-from runtime.gpu.problem.views import View, repacked
+from runtime.gpu.problem.views import View, in_3d, repacked
 
 MOST_TILINGS, MOST_OF_A_KIND = 6, 4
 MODES = ("matrix", "im2col", "halo", "box")
 
 
-def offers(problem: Problem, target: Target, prologue: Problem | None = None) -> Iterator[Offer | Refusal]:
+def can_pool(conv: Problem, pool: Problem) -> bool:
+    """Whether `pool` is a max pool of whole 2 × 2 windows of the conv's bytes."""
+    head, x = pool.step.head, conv.result
+    if not isinstance(head, Pool) or head.kind != "max" or not head.slide or pool.sources[0] != x:
+        return False
+    window = (1, 2, 2)[5 - x.rank :]
+    is_tiled = head.window == head.slide.stride == window and max(head.slide.dilation) == 1
+    is_whole = pool.result.shape[2:] == tuple(map(floordiv, x.shape[2:], window))
+    is_plain = not pool.step.formula and pool.result.dtype == x.dtype and x.dtype in ("i8", "u8")
+    return (
+        conv.product.form == "conv" and is_tiled and is_whole and is_plain and not any(map(any, pool.pads()))
+    )
+
+
+def offers(
+    problem: Problem, target: Target, prologue: Problem | None = None, pool: Problem | None = None
+) -> Iterator[Offer | Refusal]:
     """A `prologue` is from `problem/prologues.py`."""
-    name = "pointwise + hopper_conv" if prologue else "hopper_conv"
+    name = "pointwise + hopper_conv" if prologue else "pooled hopper_conv" if pool else "hopper_conv"
     try:
-        conv = _as_conv(problem, prologue)
+        conv = replace(_as_conv(problem, prologue), pool=pool)
     except Unfit as unfit:
         yield Refusal("cuda", name, str(unfit))
         return
@@ -90,8 +108,6 @@ def _weights(tiling: Tiling) -> View:
 def _launches(tiling: Tiling) -> list[Launch]:
     conv, consumers = tiling.conv, tiling.teams * tiling.groups
     steps = [wgmma.with_padding_stored(conv.outputs), *filter(None, [conv.prologue])]
-    if conv.groups > 1 and tiling.columns * tiling.span < steps[0].result.shape[-1]:
-        steps[0] = conv.outputs
     keeps_axes = tiling.mode in conv_tilings.WITH_HALOS or conv.phases
     outputs, *prologue = steps if keeps_axes else wgmma.with_merged_rows(steps)
     grid, rows = tiling.grid(conv.positions), outputs.result.shape[:-1]
@@ -110,7 +126,13 @@ def _launches(tiling: Tiling) -> list[Launch]:
     varying = [view for step in prologue for view in step.operands if view.varies_by_row]
     by_image = [view.rank > 2 and not any(view.strides[1:-1]) for view in varying]
     source.define(PROLOGUE_BY_IMAGE=bool(by_image) and all(by_image))
-    source.formula(outputs)
+    is_stored = not conv.pool or outputs.uses > 1
+    pooled = (
+        wgmma.with_padding_stored(conv.pool.reshape_outputs(in_3d)).result if conv.pool else outputs.result
+    )
+    source.tensor("Pooled", pooled)
+    source.define(POOLS=bool(conv.pool), POOLED_CHANNELS=pooled.shape[-1], STORES_RESULT=is_stored)
+    source.formula(outputs, stored=is_stored)
     idle = replace(outputs.without_formula(), result=replace(outputs.result, dtype="i8"))
     idle = replace(idle, step=replace(idle.step, integer=False, wide=False))
     source.formula(prologue[0] if prologue else idle, "Prologue", stored=False)

@@ -34,6 +34,7 @@ class Conv:
     span: int = 0  # with groups, the filters in a tile
     phases: tuple[int, ...] = ()
     prologue: Problem | None = None  # with the rows of `outputs`
+    pool: Problem | None = None  # a max pool of 2 × 2 after it
 
     @property
     def filters(self) -> int:
@@ -81,12 +82,12 @@ class Conv:
     @cached_property
     def modes(self) -> list[str]:
         flat = max(self.stride) == 1 and not any(map(any, self.pads)) and wgmma.matrix_map(self.x, 32, 64)
-        if flat and self.taps == 1:
+        if flat and self.taps == 1 and not self.pool:
             return ["matrix"]
         overlaps = self.w.shape[2] > self.stride[1] or self.w.shape[3] > self.stride[2]
         halo = bool(flat) and self.w.shape[1] == 1 and not varies(self.halo)
         box = overlaps and self.axes > 1 and max(self.stride[1:]) <= 2
-        return ["halo"] * halo + ["box"] * box + ["im2col"]
+        return ["box"] * box if self.pool else ["halo"] * halo + ["box"] * box + ["im2col"]
 
     def tile_weights(self, weights: np.ndarray, width: int) -> np.ndarray:
         """[K, taps, C] with `width` filters for each tile, on the channels that the tile reads."""

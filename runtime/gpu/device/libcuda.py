@@ -150,6 +150,11 @@ def _replay(graph: Any) -> Call:
     return replay
 
 
+def l2_promotion(shape: Sequence[int], strides: Sequence[int]) -> str:
+    """Whole lines are fetched, unless the rows are slices of wider ones and end inside a line."""
+    return "NONE" if shape[0] % 128 and strides[1] - shape[0] >= 32 else "L2_128B"
+
+
 def encode_tensor_map(
     address: int,
     shape: Sequence[int],
@@ -165,7 +170,7 @@ def encode_tensor_map(
         [*map(cuda.cuuint32_t, steps)],
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0]}B"),
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{l2_promotion(shape, strides)}"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if corners:

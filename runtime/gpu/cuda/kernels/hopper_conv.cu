@@ -152,6 +152,27 @@ template <int LIMIT> DEVICE int seek(const Args& args, Row& row, int first_filte
     }
 }
 
+// A 16-bit maximum has the right high byte whatever the low ones hold.
+template <class T> DEVICE u32 larger_bytes(u32 a, u32 b) {
+    const auto larger = [](u32 a, u32 b) { return SAME<T, i8> ? __vmaxs2(a, b) : __vmaxu2(a, b); };
+    return __byte_perm(larger(a << 8, b << 8), larger(a, b), 0x7351);
+}
+
+// A max pool of 2 × 2. In a box a thread's two rows lie one above the other, and the next quad's beside them.
+template <class Runs> DEVICE void pool(const Args& args, Row row, int first_filter, int column, const Runs& runs) {
+    if constexpr (POOLS) {
+        auto pooled = runs[0];
+        UNROLL for (int i = 0; i < RUN / 4; i++) {
+            const u32 word = larger_bytes<Formula::Y::Element>(runs[0].words[i], runs[1].words[i]);
+            pooled.words[i] = larger_bytes<Formula::Y::Element>(word, __shfl_xor_sync(~0u, word, 4));
+        }
+        row.inside &= threadIdx.x % 8 >= 4;  // the window's last pixel, which exists only if all four do
+        row.at[2] /= 2, row.at[3] /= 2;
+        const int count = seek<POOLED_CHANNELS>(args, row, first_filter, column);
+        Pooled::store(args, row.at, pooled, count);
+    }
+}
+
 // How many rows into a stage a slab starts, and how many further on a tap does.
 DEVICE int slab_start(int slab) {
     return MODE == BOX ? slab / ACROSS * 8 * STRIDE_H * BOX_W + slab % ACROSS * 8 : slab * 64;
@@ -227,9 +248,12 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
 
         UNROLL for (int i = 0; i < RUNS; i++) {
             const auto fixed = shared.fixed.entries[4 * i + t];
+            Results<Formula, RUN> runs[2];
             UNROLL for (int r = 0; r < 2 * SLABS; r++) {
                 const int count = seek<STORED_CHANNELS>(args, rows[r], first_filter, (4 * i + t) * RUN);
-                finish<Formula>(args, rows[r].at, run_of<RUN>(sums[r / 2], i, r % 2).sums, count, fixed.run, varying[r][i]);
+                runs[r % 2] = evaluate<Formula>(args, run_of<RUN>(sums[r / 2], i, r % 2).sums, fixed.run, varying[r][i]);
+                if constexpr (STORES_RESULT) Formula::Y::store(args, rows[r].at, runs[r % 2], count);
+                if (POOLS && r % 2) pool(args, rows[r], first_filter, (4 * i + t) * RUN, runs);
             }
         }
     });
