@@ -56,7 +56,9 @@ def launches(plan, target):
 @pytest.fixture(scope="module")
 def plans():
     cases = [*map(problems.quantized, problems.SEEDS), *map(float_problems.inexact, float_problems.SEEDS)]
-    rarer = [case.plan() for case in ranged_cases.CASES.values() if re.search("cumsum|nms", case.body)]
+    rarer = [
+        case.plan() for case in ranged_cases.CASES.values() if re.search("cumsum|nms|gate = ", case.body)
+    ]
     attentions = [opgraph.compile(case.graph()) for case in attention_cases.CASES]
     rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))
     return [*map(judge.compiled, cases), *map(example, GRAPHS), *attentions, *rarer]

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 import conv_cases
+import image_cases
 import matmul_cases
 from hopper_cases import UNIT, bottleneck, conv, image, separable, stem
 from networks import BLOCK, compiled
@@ -82,6 +83,7 @@ CASES = {
     "separable": Case(separable("N", 24, "H", "W", 96, 24), IMAGES, "hopper_separable"),
     "separable, of two": Case(separable("N", 40, "H", "W", None, 24, stride=2), IMAGES, "hopper_separable"),
     "depthwise": Case(separable("N", 30, "H", "W", None, 8, stride=2, pad="same"), IMAGES, "depthwise"),
+    "squeeze and excite": Case(image_cases.block("N", 16, "H", "W", 5, wide=40), IMAGES, "depthwise_tiles"),
     "stem": Case(stem("N", 3, 36, 40, 24, 7), {"N": (1, 40)}, "hopper_stem"),
     "blocks": Case(stem("N", 3, "H", "W", 32, 3), IMAGES, "blocks + hopper_conv"),
     "stem, pooled": Case(

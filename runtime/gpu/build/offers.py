@@ -35,6 +35,9 @@ from runtime.gpu.cuda import (
     attention,
     blocks,
     depthwise,
+    depthwise_tiles,
+    excite,
+    global_pools,
     hopper_chain,
     hopper_conv,
     hopper_matmul,
@@ -51,6 +54,7 @@ from runtime.gpu.cuda import (
     reductions,
     resampling,
     rows,
+    sliding_pools,
     stem,
     sums,
     wgmma,
@@ -65,7 +69,7 @@ from runtime.gpu.problem.prologues import as_prologue
 from runtime.gpu.problem.residuals import with_residuals_recomputed
 from runtime.gpu.problem.unfit import Unfit
 
-LONGEST_SPAN = 4
+LONGEST_SPAN = 5
 Offers: TypeAlias = Iterator[Offer | Refusal]
 
 
@@ -189,7 +193,8 @@ def _own(problem: Problem, target: Target) -> Offers:
     if transposed.is_transposed(problem):
         yield from _transposed(problem, target)
     elif depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
-        yield from depthwise.offers(problem, target)
+        tiled, plain = depthwise_tiles.offers([problem], target), depthwise.offers(problem, target)
+        yield from (*plain, *tiled) if depthwise.is_small(problem) else (*tiled, *plain)
     elif hopper_matmul.is_matmul(problem, target) and not hopper_matmul.is_classifier(problem):
         yield from hopper_matmul.offers(problem, target)
     elif wgmma.is_byte_product(problem, target):
@@ -297,6 +302,16 @@ def _separable(problems: Sequence[Problem], target: Target, _: Sequence[str]) ->
         yield from hopper_separable.offers(joined, target)
 
 
+def _expanded_depthwise(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
+    if len(joined := with_epilogues_joined(problems)) == 2:
+        yield from depthwise_tiles.offers(joined, target)
+
+
+def _pool(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
+    if len(problems) == 1:
+        yield from list(global_pools.offers(problems[0], target)) or sliding_pools.offers(problems[0], target)
+
+
 def _stem(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     """A conv of few channels, perhaps with a pointwise step before it and a max pool after it."""
     if not any(map(stem.is_stem, problems[:2])) or target.capability < 80:
@@ -336,6 +351,9 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "quantized product": _product_and_scales,
     "hopper_chain": _chain,
     "hopper_separable": _separable,
+    "depthwise_tiles": _expanded_depthwise,
+    "excite": lambda problems, target, _: excite.offers(problems, target),
+    "pool": _pool,
     "attention": _attention,
     "pointwise + reduce": lambda problems, target, _: sums.offers(problems, target),
     "copy + pointwise": lambda problems, *_: pointwise.offers(problems),

@@ -19,6 +19,11 @@ def is_depthwise(problem: Problem) -> bool:
     return head.form == "conv" and 1 < head.groups == problem.sources[0].shape[1]
 
 
+def is_small(problem: Problem) -> bool:
+    """Whether one dp4a does a row of its window, so that a tile in shared memory saves little."""
+    return upper(problem.sources[1].shape[-1]) <= 4
+
+
 def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
     head, (x, w) = problem.product, problem.sources
     assert head.slide

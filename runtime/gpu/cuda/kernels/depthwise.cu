@@ -13,13 +13,6 @@
 constexpr int SPAN = (COLUMNS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1, QUADS = (SPAN + 3) / 4;
 constexpr int HEIGHT = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
 
-DEVICE void transpose(u32 (&words)[4]) {
-    const u32 a = __byte_perm(words[0], words[1], 0x5140), b = __byte_perm(words[0], words[1], 0x7362);
-    const u32 c = __byte_perm(words[2], words[3], 0x5140), d = __byte_perm(words[2], words[3], 0x7362);
-    words[0] = __byte_perm(a, c, 0x5410), words[1] = __byte_perm(a, c, 0x7632);
-    words[2] = __byte_perm(b, d, 0x5410), words[3] = __byte_perm(b, d, 0x7632);
-}
-
 // The tap of output `output` that lands on `pixel`, or -1.
 DEVICE constexpr int tap_at(int pixel, int output, int stride, int dilation, int taps) {
     const int reach = pixel - output * stride;
@@ -50,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const __grid_con
                 const Index tap[3] = {r, tap_across(i % QUADS * 4 + p, i / QUADS), at[3]};
                 quad[p] = tap[1] < 0 ? 0 : W::load<4>(args, tap, count).words[0];
             }
-            transpose(quad);
+            transpose_bytes(quad);
             if (X_OFFSET && i < QUADS) {
                 UNROLL for (int c = 0; c < 4; c++) start[c] -= X_OFFSET * dot4<true>(0x01010101, quad[c], 0);
             }
@@ -76,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const __grid_con
     }
     int sums[ROWS][COLUMNS][4];
     UNROLL for (int y = 0; y < HEIGHT; y++) {
-        UNROLL for (int quad = 0; quad < QUADS; quad++) transpose(pixels[y][quad]);
+        UNROLL for (int quad = 0; quad < QUADS; quad++) transpose_bytes(pixels[y][quad]);
         UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) {
             const int row = i / COLUMNS, column = i % COLUMNS, r = tap_at(y, row, STRIDE_H, DILATION_H, TAPS_H);
             if (r < 0) continue;

@@ -28,9 +28,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
-// A value that the compiler must keep, where it would rather work it out again in every turn.
-DEVICE u32 pinned(u32 value) { return __shfl_sync(~0u, value, threadIdx.x); }
-
 // Whether padding can reach a word that an output needs.
 DEVICE constexpr bool may_pad(int word) {
     if (!ImageW::IS_FIXED) return true;
@@ -90,7 +87,7 @@ struct Channels {
             if (may_pad(j)) padding[j] = pinned(selector);
         }
         const int lane = threadIdx.x % 32;
-        offset = pinned(EXPANDS ? lane : (lane / 8 * PIECES + threadIdx.x / 32) * 8 + lane % 8);
+        offset = pinned<u32>(EXPANDS ? lane : (lane / 8 * PIECES + threadIdx.x / 32) * 8 + lane % 8);
     }
 
     // Row `y` of the wide image, from that row of x.

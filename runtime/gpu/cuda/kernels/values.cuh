@@ -48,6 +48,17 @@ DEVICE u32 pack_f8(float a, float b, float c, float d) {
 }
 #endif
 
+// A value that the compiler must keep, where it would rather work it out again in every turn of a loop.
+template <class T> DEVICE T pinned(T value) { return __shfl_sync(~0u, value, threadIdx.x); }
+
+// Four words as a 4 × 4 matrix of bytes.
+DEVICE void transpose_bytes(u32 (&words)[4]) {
+    const u32 a = __byte_perm(words[0], words[1], 0x5140), b = __byte_perm(words[0], words[1], 0x7362);
+    const u32 c = __byte_perm(words[2], words[3], 0x5140), d = __byte_perm(words[2], words[3], 0x7362);
+    words[0] = __byte_perm(a, c, 0x5410), words[1] = __byte_perm(a, c, 0x7632);
+    words[2] = __byte_perm(b, d, 0x5410), words[3] = __byte_perm(b, d, 0x7632);
+}
+
 // N elements in whole registers. Indices must be known at compile time.
 template <class T, int N> struct Pack {
     static constexpr int BITS = 8 * sizeof(T), PER_WORD = 32 / BITS, WORDS = (N + PER_WORD - 1) / PER_WORD;
@@ -79,7 +90,8 @@ template <class T, int N> struct Pack {
             UNROLL for (int i = 0; i < N; i += PER_WORD) {
                 const auto at = [&](int j) { return v[minimum(i + j, N - 1)]; };
                 u32& word = pack.words[i / PER_WORD];
-                if constexpr (IS_BYTE<T>) word = pack_bytes<SAME<T, i8>>(at(0), at(1), at(2), at(3));
+                if constexpr (IS_BYTE<T> && N <= 2) word = push_bytes<SAME<T, i8>>(at(0), at(1), 0);
+                else if constexpr (IS_BYTE<T>) word = pack_bytes<SAME<T, i8>>(at(0), at(1), at(2), at(3));
                 else if constexpr (SAME<T, f8>) word = pack_f8(at(0), at(1), at(2), at(3));
                 else word = SAME<T, f16> ? pack_f16(at(0), at(1)) : pack_bf16(at(0), at(1));
             }

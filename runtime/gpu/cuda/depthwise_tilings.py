@@ -1,0 +1,262 @@
+"""How `kernels/depthwise_tiles.cu` may share out a conv, ranked by a model of its time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from opgraph.sizes import ceil_div
+from runtime.gpu.problem.candidates import Target
+from runtime.gpu.problem.views import round_up
+
+_REGISTERS, _MAX_THREADS = 1 << 16, 2048  # of a multiprocessor
+_MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS = 120, 64
+_SPARE_REGISTERS = 36  # of a thread, for addresses and the formula
+_SETUP_INSTRUCTIONS = 130  # of a warp
+_BLOCK_CYCLES = 2500  # that a block spends waiting for memory and at barriers
+_LONE_WARP_CYCLES = 2.2  # for each instruction, where no other warp fills its stalls
+_BYTES_PER_CYCLE = 24  # between one multiprocessor and L2
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The window along the height or the width, and the sizes there at which the program is tuned."""
+
+    taps: int
+    stride: int
+    dilation: int
+    pad: int
+    size: int
+    outputs: int
+
+    def span(self, outputs: int) -> int:
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The 1×1 conv reads `pieces` × 16 bytes of a pixel. Costs are the instructions for one result."""
+
+    batch: int
+    channels: int
+    down: Axis
+    across: Axis
+    result_bytes: int
+    cost: int
+    pieces: int = 0
+    expand_cost: int = 0
+    has_fixed_width: bool = True
+
+
+@dataclass(frozen=True)
+class Strip:
+    """What one thread filters at a time: `run` channels of `rows` by `columns` outputs."""
+
+    across: Axis
+    rows: int
+    columns: int
+    run: int
+
+    @cached_property
+    def lead(self) -> int:
+        """Pixels that are held before a tile's first, so that quads start where the image does."""
+        return round_up(self.across.pad, 4)
+
+    @cached_property
+    def skew(self) -> int:
+        return self.lead - self.across.pad
+
+    @cached_property
+    def taps_skew(self) -> int:
+        return 0 if self.columns * self.across.stride % 4 else self.skew
+
+    @cached_property
+    def words(self) -> int:
+        return ceil_div(self.taps_skew + self.across.span(self.columns), 4)
+
+    @cached_property
+    def loads(self) -> int:
+        skew = max((self.skew + i * self.columns * self.across.stride) % 4 for i in range(4))
+        return ceil_div(skew + self.across.span(self.columns), 4)
+
+    def pixel(self, column: int, tap: int) -> int:
+        return self.taps_skew + column * self.across.stride + tap * self.across.dilation
+
+    @cached_property
+    def products(self) -> int:
+        """How many dp4a a row of the window takes, for all the columns of one channel."""
+        taps = itertools.product(range(self.columns), range(self.across.taps))
+        return len({(column, self.pixel(column, tap) // 4) for column, tap in taps})
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's share: `width` channels of `images` images, and `bands` by `strips` strips of each."""
+
+    shape: Shape
+    strip: Strip
+    width: int
+    images: int
+    bands: int
+    strips: int
+    warps: int
+
+    @property
+    def name(self) -> str:
+        tile = "x".join(map(str, (self.images, *self.tile, self.width)))
+        return f"{tile} by {self.strip.rows}x{self.strip.run}, {self.warps} warps"
+
+    @cached_property
+    def tile(self) -> tuple[int, int]:
+        return self.bands * self.strip.rows, self.strips * self.strip.columns
+
+    @cached_property
+    def held(self) -> tuple[int, int]:
+        """The rows and quads of an image that shared memory holds."""
+        last = (self.strips - 1) * self.strip.columns * self.shape.across.stride + self.strip.skew
+        return self.shape.down.span(self.tile[0]), last // 4 + self.strip.loads
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return self.shape.has_fixed_width and self.tile[1] >= self.shape.across.outputs
+
+    @cached_property
+    def made(self) -> range:
+        """The quads of a row that may lie in the image."""
+        if not self.has_whole_rows:
+            return range(self.held[1])
+        first = min(self.strip.lead // 4, self.held[1] - 1)
+        return range(first, min(ceil_div(self.strip.lead + self.shape.across.size, 4), self.held[1]))
+
+    @property
+    def pitch(self) -> int:
+        """Words from quad to quad. The 1×1 conv stores four quads at once, which should be on other banks."""
+        return self.width + 8 * bool(self.shape.pieces and self.width % 32 == 0)
+
+    @cached_property
+    def filter_tiles(self) -> int:
+        """How many sets of 16 filters a warp keeps."""
+        most = min(_MAX_FILTER_REGISTERS // max(2 * self.shape.pieces, 1), 3)
+        return max(n for n in range(1, most + 1) if self.width % (16 * n) == 0)
+
+    @cached_property
+    def shared(self) -> int:
+        rows, quads = self.held
+        return self.images * (rows * (quads * self.pitch * 4 + len(self.made) * 16) + self.width * 4) + 80
+
+    @cached_property
+    def blocks(self) -> int:
+        shape, (height, width) = self.shape, self.tile
+        places = ceil_div(shape.down.outputs, height) * ceil_div(shape.across.outputs, width)
+        return ceil_div(shape.batch, self.images) * places * ceil_div(shape.channels, self.width)
+
+    def registers(self, *, eager: bool = False) -> int:
+        strip, down = self.strip, self.shape.down
+        under_way = min(strip.rows, ceil_div(down.span(1), down.stride))
+        taps = strip.run * (down.taps * strip.products + 2)
+        filtering = taps + strip.run * (under_way * strip.columns + strip.loads)
+        filling = (
+            self.filter_tiles * (2 * self.shape.pieces + 12) + 2 * self.shape.pieces
+            if self.shape.pieces
+            else 40
+        )
+        return round_up(max(filtering, filling + taps * eager) + _SPARE_REGISTERS, 8)
+
+    def resident(self, target: Target) -> int:
+        """Blocks on a multiprocessor, whose four parts each have a quarter of the registers."""
+        warps = min(_REGISTERS // (128 * self.registers()) * 4, _MAX_THREADS // 32)
+        return min(warps // self.warps, (target.shared_memory + 1024) // (self.shared + 1024), 16)
+
+    def is_eager(self, target: Target) -> bool:
+        """Whether the taps are loaded first of all, as registers are to spare where blocks are few."""
+        room = min(_REGISTERS // (32 * round_up(self.warps, 4)) // 2, 255)
+        return self.blocks <= 2 * target.multiprocessors and self.registers(eager=True) <= room
+
+    def cycles(self, target: Target) -> float:
+        shape, strip, threads = self.shape, self.strip, 32 * self.warps
+        bands = ceil_div(shape.down.outputs, self.tile[0])
+        rows = min(
+            self.held[0],
+            (shape.down.size + (bands - 1) * (self.held[0] - self.tile[0] * shape.down.stride)) / bands,
+        )
+        quads = math.ceil(max(rows, 1) * self.images * len(self.made))
+        if shape.pieces:
+            parts = self.width // (16 * self.filter_tiles)
+            fills, fill = (
+                ceil_div(quads, 4) * parts,
+                22 + self.filter_tiles * (8 * shape.expand_cost + 3 * shape.pieces + 4),
+            )
+            moved = quads * 64 * shape.pieces + self.width * 16 * shape.pieces
+        else:
+            fills, fill = ceil_div(quads * self.width, 256), 60
+            moved = quads * 4 * max(self.width, 32)
+        results = strip.rows * strip.columns
+        per_row = strip.loads + strip.words * strip.run * (not strip.taps_skew)
+        filtering: float = 45 + shape.down.span(strip.rows) * per_row + results * (1 + strip.run * shape.cost)
+        filtering += (
+            strip.rows * strip.run * shape.down.taps * strip.products * (1 if shape.cost > 8 else 1.6)
+        )
+        items, lanes = self.images * self.bands * self.strips, self.width // strip.run
+        moved += items * results * max(self.width * shape.result_bytes, 48)
+        setup = (
+            _SETUP_INSTRUCTIONS + shape.down.taps * strip.products + (self.shared / 16 + 40 * quads) / threads
+        )
+        issued = self.warps * setup + fills * fill + ceil_div(items * lanes, 32) * filtering
+        longest = setup + ceil_div(fills, self.warps) * fill + ceil_div(items, threads // lanes) * filtering
+        share = self.blocks / target.multiprocessors
+        turns = math.ceil(share) if share < 4 else share + 0.5
+        waiting = max(turns / self.resident(target), 1) * (_BLOCK_CYCLES + longest * _LONE_WARP_CYCLES)
+        return math.hypot(
+            turns * issued / min(4, self.warps * turns), turns * moved / _BYTES_PER_CYCLE, waiting
+        )
+
+
+def _strips(shape: Shape) -> Iterator[Strip]:
+    height = shape.down.outputs
+    for rows in sorted({ceil_div(height, ceil_div(height, most)) for most in (2, 4, 8)}):
+        options = [
+            Strip(shape.across, rows, columns, run) for columns, run in ((2, 4), (2, 2), (2, 1), (1, 1))
+        ]
+        registers = [strip.run * strip.products * shape.down.taps for strip in options]
+        fitting = [
+            s
+            for s, count in zip(options, registers, strict=True)
+            if count <= (40 if s.run == 4 else _MAX_TAP_REGISTERS)
+        ]
+        yield from fitting[: 2 if fitting and fitting[0].run == 4 else 1]
+
+
+def _shares(count: int, most: tuple[int, ...]) -> list[int]:
+    """The even shares of `count` that are no larger than each of `most`."""
+    return sorted({ceil_div(count, ceil_div(count, each)) for each in most})
+
+
+@functools.lru_cache(maxsize=256)
+def tilings(shape: Shape, target: Target) -> list[Tiling]:
+    """The likely fastest first, and only the best of each width and strip."""
+    if 2 * shape.pieces > _MAX_FILTER_REGISTERS:
+        return []
+    best = []
+    widths = [
+        w
+        for w in (16, 32, 48, 64, 96, 128)
+        if round_up(shape.channels, w) <= round_up(shape.channels, 16) * 1.15
+    ]
+    for strip, width in itertools.product(_strips(shape), widths):
+        down, across = ceil_div(shape.down.outputs, strip.rows), ceil_div(shape.across.outputs, strip.columns)
+        found = []
+        for bands, strips in itertools.product(_shares(down, (1, 2, 4, 8)), _shares(across, (4, 8, 16, 64))):
+            whole = bands == down and strips == across
+            for images, warps in itertools.product(
+                _shares(shape.batch, (1, 2, 4) if whole else (1,)), (4, 6, 7, 8)
+            ):
+                tiling = Tiling(shape, strip, width, images, bands, strips, warps)
+                is_even = not shape.pieces or warps % (width // (16 * tiling.filter_tiles)) == 0
+                if is_even and tiling.resident(target):
+                    found.append((tiling.cycles(target), tiling))
+        best += sorted(found, key=lambda pair: pair[0])[:1]
+    return [tiling for _, tiling in sorted(best, key=lambda pair: pair[0])]

@@ -1,0 +1,128 @@
+// Squeeze-and-excite, up to its gate: the mean of each channel, and two int8 products of one row an image.
+//
+// A block takes up to 8 images, which are the columns of `mma`. The rows are filters, packed as its fragments. If
+// there are few images, several blocks each do the mean and the first product, and a part of the second.
+// All that is constant is loaded while the kernel before this one still runs, if registers can hold it (HELD).
+#include "image_totals.cuh"
+
+constexpr int WARPS = THREADS / 32;
+
+// A formula on TILE channels from `first` on, of CHANNELS in all. A thread takes one channel of every image.
+template <class F, int TILE, int CHANNELS, bool STORED> struct Epilogue {
+    static constexpr int EACH = (TILE + THREADS - 1) / THREADS, TEAMS = minimum(maximum(THREADS / TILE, 1), IMAGES);
+    typename F::template Fixed<1> fixed[EACH];
+    int first;
+
+    static DEVICE int column(int i) { return (TEAMS > 1 ? threadIdx.x % TILE : threadIdx.x) + i * THREADS; }
+    DEVICE bool has(int i) const { return column(i) < TILE && first + column(i) < CHANNELS; }
+
+    DEVICE Epilogue(const Args& args, int first) : first(first) {
+        UNROLL for (int i = 0; i < EACH; i++) {
+            const Index at[3] = {0, 0, first + column(i)};
+            fixed[i].load(args, at, has(i));
+        }
+    }
+
+    // `value(image, column)` is the head's. `keep(image, column, bits)` is given each result.
+    template <class Value, class Keep> DEVICE void apply(const Args& args, Index image, Value value, Keep keep) const {
+        const int team = TEAMS > 1 ? threadIdx.x / TILE : 0;
+        UNROLL for (int i = 0; i < EACH; i++) {
+            UNROLL for (int which = 0; which < IMAGES; which += TEAMS) {
+                const Index at[3] = {image + which + team, 0, first + column(i)};
+                if (!has(i) || team >= TEAMS || which + team >= IMAGES || at[0] >= Images::of(args)) continue;
+                const decltype(value(0, 0)) s[1] = {value(which + team, column(i))};
+                const auto result = evaluate<F>(args, s, fixed[i], typename F::template Varying<1>());
+                if constexpr (STORED) F::Y::store(args, at, result, 1);
+                keep(which + team, column(i), result.words[0]);
+            }
+        }
+    }
+};
+
+// TILES × 16 filters over STEPS × 32 channels. Where the tiles are fewer than the warps, SHARES warps split each sum.
+template <class W, int TILES, int STEPS, int SHARES> struct Product {
+    static constexpr int UNITS = TILES * SHARES, TURNS = (UNITS + WARPS - 1) / WARPS, EACH = (STEPS + SHARES - 1) / SHARES;
+    struct Shared {
+        alignas(16) u32 x[IMAGES][STEPS * 8 + 4];
+        int sums[SHARES][IMAGES][TILES * 16 + 4];
+
+        DEVICE void set(int image, int channel, u32 bits) { ((u8*)x[image])[channel] = bits; }
+
+        DEVICE int sum(int image, int filter) const {
+            int total = 0;
+            UNROLL for (int share = 0; share < SHARES; share++) total += sums[share][image][filter];
+            return total;
+        }
+    };
+    Pack<i32, 4> held[HELD ? TURNS : 1][HELD ? EACH : 1];
+    int first_tile;
+
+    DEVICE Pack<i32, 4> fragment(const Args& args, u32 unit, int i) const {
+        const Index at[4] = {first_tile + (int)(unit / SHARES), (int)(unit % SHARES) * EACH + i, (int)threadIdx.x % 32, 0};
+        return W::template load<4>(args, at, unit < UNITS && at[1] < STEPS ? 4 : 0);
+    }
+
+    DEVICE Product(const Args& args, int first_tile) : first_tile(first_tile) {
+        UNROLL for (int i = 0; i < TURNS * EACH && HELD; i++)
+            held[i / EACH][i % EACH] = fragment(args, threadIdx.x / 32 + i / EACH * WARPS, i % EACH);
+    }
+
+    DEVICE void multiply(const Args& args, Shared& shared) const {
+        const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+        constexpr int UNROLLED_TURNS = HELD ? TURNS : maximum(16 / EACH, 1), UNROLLED_STEPS = HELD ? EACH : 16;
+#pragma unroll UNROLLED_TURNS
+        for (int turn = 0; turn < TURNS; turn++) {
+            const u32 unit = threadIdx.x / 32 + turn * WARPS;
+            int sums[4] = {};
+#pragma unroll UNROLLED_STEPS
+            for (int i = 0; i < EACH; i++) {
+                const auto a = HELD ? held[HELD ? turn : 0][HELD ? i : 0] : fragment(args, unit, i);
+                const u32* b = shared.x[minimum(g, IMAGES - 1)] + minimum<int>(unit % SHARES * EACH + i, STEPS - 1) * 8 + t;
+                mma(i8(), sums, a.words, {b[0], b[4]});
+            }
+            UNROLL for (int i = 0; i < 4; i++) {
+                const int image = 2 * t + i % 2;
+                if (unit < UNITS && image < IMAGES) shared.sums[unit % SHARES][image][unit / SHARES * 16 + g + i / 2 * 8] = sums[i];
+            }
+        }
+    }
+};
+
+using Squeeze = Product<SqueezeFilters, (HIDDEN + 15) / 16, (CHANNELS + 31) / 32, SQUEEZE_SHARES>;
+using Gate = Product<GateFilters, GATE_TILES, (HIDDEN + 31) / 32, GATE_SHARES>;
+
+struct Shared {
+    ImageTotals totals;
+    Squeeze::Shared squeeze;
+    Gate::Shared gate;
+};
+static_assert(sizeof(Shared) <= SHARED);
+
+extern "C" __global__ void __launch_bounds__(THREADS) excite(const __grid_constant__ Args args) {
+    extern __shared__ __align__(16) u8 dynamic_shared[];
+    Shared& shared = *(Shared*)dynamic_shared;
+    const Index image = (Index)(block_index(args) / PARTS) * IMAGES;
+    const int first_tile = block_index(args) % PARTS * GATE_TILES;
+    const Squeeze squeeze(args, 0);
+    const Gate gate(args, first_tile);
+    const Epilogue<Mean, CHANNELS, CHANNELS, STORES_MEAN> means(args, 0);
+    const Epilogue<Hidden, HIDDEN, HIDDEN, STORES_HIDDEN> hidden(args, 0);
+    const Epilogue<Formula, GATE_TILES * 16, GATES, true> gates(args, first_tile * 16);
+    await_inputs();
+
+    shared.totals.gather(args, image, 0, 0, Pixels::product(args));
+    __syncthreads();
+    means.apply(
+        args, image, [&](int i, int c) { return shared.totals.pooled(args, i, c); },
+        [&](int i, int c, u32 bits) { shared.squeeze.set(i, c, bits); });
+    __syncthreads();
+    squeeze.multiply(args, shared.squeeze);
+    __syncthreads();
+    hidden.apply(
+        args, image, [&](int i, int c) { return shared.squeeze.sum(i, c); },
+        [&](int i, int c, u32 bits) { shared.gate.set(i, c, bits); });
+    __syncthreads();
+    gate.multiply(args, shared.gate);
+    __syncthreads();
+    gates.apply(args, image, [&](int i, int c) { return shared.gate.sum(i, c); }, [](int, int, u32) {});
+}
