@@ -1,0 +1,206 @@
+// A conv or matmul with constant weights, as an implicit GEMM on mma.sync. It may have block scales, and may make them.
+//
+// A block has one tile, and each of its warps a part of that. All threads fill a ring of STAGES by cp.async, each with
+// DEPTH bytes of the sum. Several blocks share a multiprocessor, so one's epilogue overlaps another's products.
+//
+//                    ACROSS × WIDTH               A stage's rows are swizzled for ldmatrix. Its weights are
+//                 ┌────────┬────────┐             packed as the lanes hold them: [32 bytes of the sum,
+//      SLABS × 16 │ warp 0 │ warp 1 │             16 columns, lane, 16 bytes]. Filters are in the order of
+//                 ├────────┼────────┤ DOWN        tiles.cuh, so that results go from registers to memory.
+//      SLABS × 16 │ warp 2 │ warp 3 │
+//                 └────────┴────────┘
+#include "mma.cuh"
+#include "tile_scales.cuh"
+
+constexpr int TILE_HEIGHT = DOWN * SLABS * 16, TILE_WIDTH = ACROSS * WIDTH, RUNS = WIDTH / (4 * RUN);
+constexpr int UNITS = DEPTH / 16, SLICES = DEPTH / 32, STEPS = (SUMMED_UNITS + UNITS - 1) / UNITS;
+constexpr int ROWS_A_PASS = THREADS / UNITS, PASSES = TILE_HEIGHT / ROWS_A_PASS;
+static_assert(TILE_HEIGHT % ROWS_A_PASS == 0 && ROWS_A_PASS % 8 == 0 && (STAGES > 1 || STEPS == 1));
+using Tile = Columns<TILE_WIDTH>;
+
+struct Shared {
+    struct alignas(128) Stage {
+        Words<16> rows[TILE_HEIGHT][UNITS], weights[SLICES][2 * TILE_WIDTH];
+    } stages[STAGES];
+    FixedTable<Formula, RUN, TILE_WIDTH, CHANNELS> fixed;
+};
+static_assert(sizeof(Shared) <= SHARED);
+
+// Where a row keeps a unit, so that any eight rows in turn have it on different banks.
+DEVICE int swizzle(int row, int unit) { return unit ^ row / (8 / UNITS) % UNITS; }
+
+// A thread copies the same unit of every ROWS_A_PASS-th row.
+struct Copier {
+    static constexpr int WEIGHT_UNITS = 2 * TILE_WIDTH;  // in a slice
+    static constexpr i64 PITCH = (i64)Tile::COUNT * WEIGHT_UNITS;
+    static constexpr bool BY_SLICES = THREADS % WEIGHT_UNITS == 0;  // a pass takes whole slices
+    const int row = threadIdx.x / UNITS, column = threadIdx.x % UNITS;
+    Window windows[PASSES];
+    const Words<16>* weights;
+
+    DEVICE Copier(const Args& args, Index top, int part, int first_unit) {
+        UNROLL for (int i = 0; i < PASSES; i++) windows[i].locate(args, top + row + i * ROWS_A_PASS, first_unit);
+        weights = (const Words<16>*)args.pointers[0] + part * WEIGHT_UNITS;
+        weights += BY_SLICES ? threadIdx.x / WEIGHT_UNITS * PITCH + threadIdx.x % WEIGHT_UNITS : threadIdx.x;
+    }
+
+    DEVICE void copy_weights(Shared::Stage& stage, int step) const {
+        const Words<16>* from = weights + step * SLICES * PITCH;
+        constexpr int SLICES_A_PASS = BY_SLICES ? THREADS / WEIGHT_UNITS : 1;
+        UNROLL for (int slice = 0; slice < SLICES; slice += SLICES_A_PASS) {
+            UNROLL for (int i = 0; i < WEIGHT_UNITS; i += THREADS) {
+                const int room = BY_SLICES ? (SLICES - slice) * WEIGHT_UNITS : WEIGHT_UNITS - i;
+                if (room >= THREADS || threadIdx.x < room)
+                    cp_async_16(stage.weights[slice] + i + threadIdx.x, from + slice * PITCH + i);
+            }
+        }
+    }
+
+    DEVICE void copy_rows(const Args& args, Shared::Stage& stage, int step) const {
+        const Unit<UNITS> unit(args, step * UNITS + column);
+        UNROLL for (int i = 0; i < PASSES; i++) {
+            void* to = &stage.rows[row + i * ROWS_A_PASS][swizzle(row, column)];
+            if constexpr (Unit<UNITS>::CHECKED) copy_unit(to, windows[i].corner + unit.offset, unit.is_inside(windows[i]));
+            else cp_async_16(to, windows[i].corner + unit.offset);
+        }
+    }
+};
+
+// A warp's operands for 32 bytes of the sum.
+struct Fragments {
+    u32 a[SLABS][4];
+    Words<16> b[WIDTH / 16];
+
+    DEVICE void load(const Shared::Stage& stage, int slice, int down, int across) {
+        const int lane = threadIdx.x % 32, unit = swizzle(lane % 16, 2 * slice + lane / 16);
+        UNROLL for (int i = 0; i < SLABS; i++) ldmatrix<false>(a[i], &stage.rows[(down * SLABS + i) * 16 + lane % 16][unit]);
+        UNROLL for (int j = 0; j < WIDTH / 16; j++) b[j] = stage.weights[slice][across * 2 * WIDTH + j * 32 + lane];
+    }
+
+    DEVICE void multiply(Sum (&sums)[SLABS][WIDTH / 2]) const {
+        UNROLL for (int i = 0; i < SLABS; i++) {
+            UNROLL for (int n = 0; n < WIDTH / 8; n++) {
+                const int j = i % 2 ? WIDTH / 8 - 1 - n : n;  // to and fro, so that each mma reuses an operand
+                mma_at(sums[i], j, a[i], b[j / 2].words[j % 2 * 2], b[j / 2].words[j % 2 * 2 + 1]);
+            }
+        }
+    }
+};
+
+template <class S> DEVICE void set_all(S (&sums)[SLABS][WIDTH / 2], S value) {
+    UNROLL for (int i = 0; i < SLABS * WIDTH / 2; i++) sums[i / (WIDTH / 2)][i % (WIDTH / 2)] = value;
+}
+
+// Adds the sum of each block of BLOCK terms to the totals, on its row's scale.
+struct BlockScales {
+    static constexpr int BLOCK_SLICES = maximum(BLOCK / 32, 1), SUMMED_SLICES = (SUMMED_UNITS + 1) / 2;
+    // A sum of up to 2^22 that starts at 1.5 × 2^23 is a float already. A conversion has an eighth of an add's rate.
+    static constexpr int START = BLOCK <= 256 ? 0x4b400000 : 0;
+    Index row;
+    float scales[2 * SLABS], totals[SLABS][WIDTH / 2];
+
+    static DEVICE bool exists(u32 slice) { return SUMMED_SLICES % SLICES == 0 || slice < SUMMED_SLICES; }
+
+    DEVICE void before(const Args& args, u32 slice, Sum (&sums)[SLABS][WIDTH / 2]) {
+        if (slice % BLOCK_SLICES || !exists(slice)) return;
+        set_all<Sum>(sums, START);
+        UNROLL for (int r = 0; r < 2 * SLABS; r++) {
+            const Index at[2] = {minimum<Index>(row + 8 * r, Rows::product(args) - 1), Index(slice / BLOCK_SLICES)};
+            scales[r] = *(const float*)Scales::address(args, at);
+        }
+    }
+
+    DEVICE void after(u32 slice, const Sum (&sums)[SLABS][WIDTH / 2]) {
+        const bool is_short = SUMMED_SLICES % BLOCK_SLICES && slice == SUMMED_SLICES - 1;
+        if (!is_short && ((slice + 1) % BLOCK_SLICES || !exists(slice))) return;
+        UNROLL for (int n = 0; n < SLABS * WIDTH / 2; n++) {
+            const int slab = n / (WIDTH / 2), i = n % (WIDTH / 2);
+            const float sum = START ? __int_as_float(sums[slab][i]) - __int_as_float(START) : (float)sums[slab][i];
+            totals[slab][i] = fmaf(sum, scales[2 * slab + i / 2 % 2], totals[slab][i]);
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_conv(const __grid_constant__ Args args) {
+    Shared& shared = shared_memory<Shared>();
+    const int down = warp_index() / ACROSS, across = warp_index() % ACROSS, t = threadIdx.x % 4;
+    const u32 part = block_index(args) % Tile::COUNT;
+    const Index top = Index(block_index(args) / Tile::COUNT) * TILE_HEIGHT;
+    if (Live::tiles(args, 0x7fffffff, TILE_HEIGHT) <= top / TILE_HEIGHT) return await_inputs();
+    const Tile tile(part);
+    const Copier copier(args, top, part, tile.first_unit);
+    await_inputs();
+    UNROLL for (int step = 0; step < STAGES; step++) {
+        if (step < STEPS) copier.copy_rows(args, shared.stages[step], step), copier.copy_weights(shared.stages[step], step);
+        cp_async_commit();
+    }
+
+    const Index row = top + down * SLABS * 16 + threadIdx.x % 32 / 4;
+    const int channel = tile.first + across * WIDTH + t * RUN;
+    Row rows[2 * SLABS];
+    Formula::Varying<RUN> varying[2 * SLABS][RUNS];
+    const auto fetch_operands = [&](bool to_registers) {
+        UNROLL for (int r = 0; r < 2 * SLABS; r++) {
+            rows[r].locate(args, row + 8 * r);
+            UNROLL for (int i = 0; i < RUNS; i++) {
+                const int count = tile.seek<RUN, CHANNELS>(args, rows[r], channel + i * 4 * RUN);
+                if (to_registers) varying[r][i].load(args, rows[r].at, count);
+                else if (count) varying[r][i].prefetch_to_l2(args, rows[r].at);
+            }
+        }
+    };
+    // The residual arrives during the products: in registers if there is room, or else in L2.
+    fetch_operands(EARLY_OPERANDS);
+    shared.fixed.load(args, tile.first, threadIdx.x, THREADS);
+
+    Sum sums[SLABS][WIDTH / 2] = {};
+    BlockScales blocks = {row};
+    Fragments fragments[2];
+    cp_async_wait<STAGES - 1>();
+    __syncthreads();
+    fragments[0].load(shared.stages[0], 0, down, across);
+    int stage = 0;
+#pragma unroll STEPS <= 2 ? 2 : 1
+    for (u32 step = 0; step < STEPS; step++) {
+        UNROLL for (int slice = 0; slice < SLICES; slice++) {
+            if constexpr (BLOCK > 0) blocks.before(args, step * SLICES + slice, sums);
+            const int emptied = stage;
+            // The stage's last fragments are in registers, so it can be filled again while they are multiplied.
+            if (STEPS > 1 && slice == SLICES - 1) {
+                cp_async_wait<maximum(STAGES - 2, 0)>();
+                __syncthreads();
+                stage = stage == STAGES - 1 ? 0 : stage + 1;
+            }
+            fragments[(slice + 1) % 2].load(shared.stages[stage], (slice + 1) % SLICES, down, across);
+            if (STEPS > 1 && slice == SLICES - 1) {
+                if (step + STAGES < STEPS) {
+                    copier.copy_rows(args, shared.stages[emptied], step + STAGES);
+                    copier.copy_weights(shared.stages[emptied], step + STAGES);
+                }
+                cp_async_commit();
+            }
+            fragments[slice % 2].multiply(sums);
+            if constexpr (BLOCK > 0) blocks.after(step * SLICES + slice, sums);
+        }
+    }
+    if constexpr (!EARLY_OPERANDS) fetch_operands(true);
+
+    const auto store = [&](const auto& totals) {
+        if constexpr (QUANTIZED_RUNS) {
+            UNROLL for (int r = 0; r < 2 * SLABS; r += 2)
+                quantize_rows<Formula, Bytes, Peaks, QUANTIZED_RUNS>(
+                    args, rows + r, channel, totals[r / 2], shared.fixed, varying + r);
+        } else {
+            UNROLL for (int i = 0; i < RUNS; i++) {
+                const auto fixed = shared.fixed.entries[(across * RUNS + i) * 4 + t];
+                UNROLL for (int r = 0; r < 2 * SLABS; r++) {
+                    const int count = tile.seek<RUN, STORED_CHANNELS>(args, rows[r], channel + i * 4 * RUN);
+                    const auto run = run_of<RUN>(totals[r / 2], i, r % 2);
+                    finish<Formula>(args, rows[r].at, run.sums, count, fixed.run, varying[r][i]);
+                }
+            }
+        }
+    };
+    if constexpr (BLOCK > 0) store(blocks.totals);
+    else store(sums);
+}
