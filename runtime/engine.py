@@ -40,6 +40,7 @@ class Engine:
     - `deterministic`: skip cuDNN engines whose results vary from run to run.
     - `max_plans`: how many cuDNN plans to time for each graph, or 0 for all.
     - `max_workspace`: the most bytes of workspace that a cuDNN plan may need.
+    - `hopper`: False holds a Hopper or later GPU to what an Ampere one has, and so leaves cuDNN out.
     - `progress(done, total)`: called while building.
     """
 
@@ -56,8 +57,9 @@ class Engine:
         max_workspace: int | None = None,
         progress: Callable[[int, int], None] | None = None,
         sizes: Mapping[str, tuple[int, int]] | None = None,
+        hopper: bool = True,
     ) -> None:
-        options = Options(tune, _names(backends), allow_tf32, deterministic, max_plans, max_workspace)
+        options = Options(tune, _names(backends), allow_tf32, deterministic, max_plans, max_workspace, hopper)
         if not (progress is None or callable(progress)):
             raise Error(f"progress must be a function, not {type(progress).__name__}")
         if not isinstance(plan, Plan):

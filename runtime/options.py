@@ -18,6 +18,7 @@ class Options:
     deterministic: bool = False
     max_plans: int = 10
     max_workspace: int | None = None
+    hopper: bool = True
 
     def __post_init__(self) -> None:
         choices = f"the back ends are {' and '.join(BACKENDS)}"
@@ -26,9 +27,11 @@ class Options:
         for name in self.backends:
             if not isinstance(name, str) or name not in BACKENDS:
                 raise Error(f"unknown back end {name}", hint=did_you_mean(str(name), BACKENDS) or choices)
-        for name in ("tune", "allow_tf32", "deterministic"):
+        for name in ("tune", "allow_tf32", "deterministic", "hopper"):
             if not isinstance(flag := getattr(self, name), Hashable) or flag not in (True, False):
                 raise Error(f"{name} must be True or False, not {flag!r}")
+        if not self.hopper and "cuda" not in self.backends:
+            raise Error("cuDNN cannot be kept from Hopper's instructions", hint="allow the cuda back end")
         workspace = 0 if self.max_workspace is None else self.max_workspace
         for name, limit in (("max_plans", self.max_plans), ("max_workspace", workspace)):
             if not isinstance(limit, int) or limit < 0:

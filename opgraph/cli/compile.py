@@ -99,7 +99,7 @@ def _build(plan: Plan, source: PlanSource, targets: tuple[str, ...], options: di
         from runtime.gpu import ahead
 
         for target in [ahead.target_named(name) for name in targets]:
-            ahead.compile_for(plan, target, sizes)
+            ahead.compile_for(plan, target if options["hopper"] else target.without_hopper(), sizes)
         if targets:
             return ", ".join(targets)
         ahead.forget_untimed(plan)

@@ -125,6 +125,13 @@ _build_options = _stacked(
         help="A back end that may run convs and matmuls on a GPU. May be repeated.",
     ),
     click.option("--allow-tf32", is_flag=True, help="Let f32 convs and matmuls use TF32."),
+    click.option(
+        "--no-hopper",
+        "hopper",
+        flag_value=False,
+        default=True,
+        help="Use only the instructions and shared memory that every GPU has, and no cuDNN.",
+    ),
     click.option("--deterministic", is_flag=True, help="Use only kernels that repeat their results exactly."),
     click.option(
         "--max-plans",
@@ -215,7 +222,16 @@ def plan_sources(command: Callable[..., None]) -> Callable[..., None]:
 
 def engine_options(tune: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds the options of `runtime.Engine`, and passes them to the command together as `options`."""
-    keys = ("device", "tune", "backends", "allow_tf32", "deterministic", "max_plans", "max_workspace")
+    keys = (
+        "device",
+        "tune",
+        "backends",
+        "allow_tf32",
+        "deterministic",
+        "max_plans",
+        "max_workspace",
+        "hopper",
+    )
     default = "--tune" if tune else "--no-tune"
     tune_option = click.option(
         "--tune/--no-tune", default=tune, help=f"Time the candidate kernels on a GPU. Default: {default}."

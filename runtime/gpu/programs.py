@@ -43,6 +43,8 @@ class Programs:
     ) -> None:
         self.plan, self.options, self.progress = plan, options, progress
         self.target, self.batch = driver.current_target(), batch_name(plan)
+        if not options.hopper:  # cuDNN chooses its own instructions
+            self.target, self.options = self.target.without_hopper(), replace(options, backends=("cuda",))
         self.constants, self.contexts = Constants(), ContextPool()
         self.built: Recent[Key, Sized] = Recent(MAX_PROGRAMS)
         self.in_range: Recent[Key, Sized] = Recent(MAX_SIZES)
@@ -103,7 +105,7 @@ class Programs:
         return sized
 
     def _build(self, builder: Builder) -> tuple[list[Loaded], Build]:
-        if "cuda" in self.options.backends and (build := builder.carried(self.target.capability)):
+        if "cuda" in self.options.backends and (build := builder.carried(self.target)):
             try:
                 return self._load(build), build
             except driver.CUDA_ERRORS:  # the driver is older than the NVRTC that compiled it

@@ -176,8 +176,8 @@ def test_a_plan_for_a_target_carries_all_its_code(sizes, monkeypatch):
     plan = opgraph.load("m.ogp")
     ranges = Ranges(plan, sizes)
     builder = Builder(plan, ranges.dims, {}, ranges.points) if sizes else Builder(plan, plan.dims, {})
-    assert builder.carried(80) is None
-    for program in (build := builder.carried(90)).programs:
+    assert builder.carried(Target(capability=80)) is None
+    for program in (build := builder.carried(Target())).programs:
         assert program.launches
         assert all(
             plan.cache[each.code_key(build.target)].startswith(b"\x7fELF") for each in program.launches

@@ -74,17 +74,20 @@ class Builder:
     def untimed(self, target: Target) -> Build:
         """Our own kernels as the cost models rank them, compiled for `target`. It needs no GPU."""
         covers = self._choose(target, ("cuda",), lambda tasks: list(map(_likely_best, tasks)))
-        return self._finish(target, covers, self._key(UNTIMED, target.capability))
+        return self._finish(target, covers, self._untimed_key(target))
 
-    def carried(self, capability: int) -> Build | None:
+    def carried(self, target: Target) -> Build | None:
         """What `untimed` made for such a GPU, if the plan carries it."""
         if not any(key.startswith(UNTIMED) for key in self.cache.carried):
             return None
-        recalled = self._recall(key := self._key(UNTIMED, capability), ("cuda",))
+        recalled = self._recall(key := self._untimed_key(target), ("cuda",))
         return recalled and self._finish(*recalled, key)
 
     def _rewritten(self, target: Target, backends: Sequence[str]) -> list[list[Problem]]:
         return [rewritten(problems, target, backends) for problems in self.by_point]
+
+    def _untimed_key(self, target: Target) -> str:
+        return self._key(UNTIMED, target.capability, target.real_capability)
 
     def _key(self, kind: str, *parts: object) -> str:
         return key_of(kind, self.problems, self.points, sources_digest(), *parts)

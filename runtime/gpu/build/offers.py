@@ -44,6 +44,7 @@ from runtime.gpu.cuda import (
     hopper_separable,
     hopper_stem,
     indexing,
+    mma_family,
     norms,
     patches,
     phases,
@@ -190,9 +191,20 @@ def _thin_conv(problems: Sequence[Problem]) -> tuple[Problem | None, Problem, Se
 
 
 def _own(problem: Problem, target: Target) -> Offers:
+    """The mma.sync kernels take the bytes that the others refuse or are poor at."""
     if transposed.is_transposed(problem):
         yield from _transposed(problem, target)
-    elif depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
+        return
+    found = list(_hopper_or_depthwise(problem, target))
+    if problem.sources[0].dtype in ("i8", "u8") and not _has_offer(found):
+        yield from mma_family.offers(problem, target)
+    elif _has_offer(found) and not depthwise.is_depthwise(problem):
+        yield from mma_family.narrow_offers(problem, target)
+    yield from found
+
+
+def _hopper_or_depthwise(problem: Problem, target: Target) -> Offers:
+    if depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
         tiled, plain = depthwise_tiles.offers([problem], target), depthwise.offers(problem, target)
         yield from (*plain, *tiled) if depthwise.is_small(problem) else (*tiled, *plain)
     elif hopper_matmul.is_matmul(problem, target) and not hopper_matmul.is_classifier(problem):
@@ -225,7 +237,9 @@ def _specialized(problem: Problem, target: Target, backends: Sequence[str]) -> O
     is_half_conv = problem.product.slide and problem.sources[0].dtype in ("f16", "bf16")
     is_served = "cudnn" in backends and _has_offer(cudnn)
     if is_half_conv and not is_served and wgmma.is_product(problem, target):
-        yield from hopper_conv.offers(problem, target)
+        yield from (own := list(hopper_conv.offers(problem, target)))
+    if problem.sources[0].dtype in ("f16", "bf16") and not is_served and not _has_offer(own):
+        yield from mma_family.offers(problem, target)
 
 
 def _on_blocks(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
@@ -287,9 +301,10 @@ def _product_and_pool(problems: Sequence[Problem], target: Target, _: Sequence[s
 
 
 def _product_and_scales(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    is_matmul = len(problems) == 3 and hopper_matmul.is_matmul(problems[0], target)
+    is_matmul = len(problems) == 3 and _is_product(problems[0]) and not problems[0].product.slide
     if is_matmul and (quantized := hopper_matmul.quantized_by(*problems)):
-        yield from hopper_matmul.offers(problems[0], target, quantized)
+        family = hopper_matmul if hopper_matmul.is_matmul(problems[0], target) else mma_family
+        yield from family.offers(problems[0], target, quantized)
 
 
 def _chain(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:

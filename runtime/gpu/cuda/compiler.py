@@ -40,7 +40,8 @@ def sources_digest(kernel: str | None = None) -> str:
 
 
 def cubin_key(kernel: Kernel, target: Target) -> str:
-    return key_of("cubin", kernel, target.capability, target.nvrtc, sources_digest(kernel.name))
+    capabilities = (target.capability, target.real_capability)
+    return key_of("cubin", kernel, capabilities, target.nvrtc, sources_digest(kernel.name))
 
 
 def nvrtc_version() -> tuple[int, ...]:
@@ -66,12 +67,14 @@ def compile_kernel(kernel: Kernel, target: Target) -> bytes:
 
     headers = {name: text for name, text in sources().items() if name.endswith(".cuh")}
     headers["problem.cuh"] = kernel.problem
-    file, arch = f"{kernel.name}.cu", architecture(target.capability)
-    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    file, arch = f"{kernel.name}.cu", architecture(target.real_capability or target.capability)
+    text = sources()[file]
+    if target.real_capability:  # the source is read as the older GPU's compiler would read it
+        text = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {target.capability}0\n#line 1\n{text}"
+        arch = arch.removesuffix("a")
+    texts, names = [each.encode() for each in headers.values()], [name.encode() for name in headers]
     flags = [flag.encode() for flag in (*FLAGS, f"-arch={arch}")]
-    program = _checked(
-        *nvrtc.nvrtcCreateProgram(sources()[file].encode(), file.encode(), len(names), texts, names)
-    )
+    program = _checked(*nvrtc.nvrtcCreateProgram(text.encode(), file.encode(), len(names), texts, names))
 
     def fetch(size_of: Callable[..., Any], get: Callable[..., Any]) -> bytes:
         buffer = bytearray(_checked(*size_of(program)))

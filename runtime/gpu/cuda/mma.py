@@ -15,6 +15,7 @@ import numpy as np
 from opgraph.functions import FUNCTIONS, sequence
 from opgraph.sizes import ceil_div
 from runtime.gpu.cuda import wgmma
+from runtime.gpu.cuda.hopper_matmul import Quantized
 from runtime.gpu.cuda.products import matrices
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.cuda.staging import arranged
@@ -73,6 +74,7 @@ class Conv:
     axes: tuple[Axis, ...]
     outputs: Problem  # as [rows…, K]
     fill: int = 0
+    quantized: Quantized | None = None  # where its result goes in place of `outputs`
 
     @property
     def groups(self) -> int:
@@ -211,7 +213,9 @@ def source_for(kernel: str, conv: Conv, bands: Bands, weights: View) -> KernelSo
     source.lines += [f"using Operand = {conv.w.dtype};", f"using Sum = {SUMS[conv.w.dtype]};"]
     source.define(Taps=[a.taps for a in axes], Strides=[a.stride for a in axes], TAPS=conv.taps)
     source.define(Dilations=[a.dilation for a in axes], Padded=[a.padded for a in axes], FILL=conv.fill & 255)
-    source.sizes(Positions=[a.positions for a in axes], Pads=[a.before for a in axes], Image=conv.x.shape[:-1])
+    source.sizes(
+        Positions=[a.positions for a in axes], Pads=[a.before for a in axes], Image=conv.x.shape[:-1]
+    )
     source.define(BANDS=bands.count, BAND=bands.filters, BAND_INPUTS=bands.inputs, SPAN=bands.span)
     source.define(IMAGE_UNITS=bands.image_units, CHANNELS=conv.w.shape[0])
     source.sizes(Rows=result.shape[:-1], Grid=result.shape[:-1])
@@ -220,6 +224,9 @@ def source_for(kernel: str, conv: Conv, bands: Bands, weights: View) -> KernelSo
 
 def resident_blocks(target: Target, warps: int, registers: int, shared: int) -> int:
     """How many blocks fit a multiprocessor at once."""
-    by_shared = (target.shared_memory + RESERVED_SHARED) // (shared + RESERVED_SHARED)
+    if registers > MOST_REGISTERS + 1 or shared > target.shared_memory:
+        return 0
+    capacity = (target.real_shared_memory or target.shared_memory) + RESERVED_SHARED
+    by_shared = capacity // (shared + RESERVED_SHARED)
     by_registers = REGISTER_FILE // 4 // (32 * round_up(registers, 8)) * 4 // warps  # a quarter has its own
-    return min(by_shared, by_registers, MOST_WARPS // warps, 16) * (registers <= MOST_REGISTERS + 1)
+    return min(by_shared, by_registers, MOST_WARPS // warps, 16)

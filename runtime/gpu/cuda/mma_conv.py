@@ -9,7 +9,6 @@ from functools import partial
 
 from opgraph.sizes import ceil_div
 from runtime.gpu.cuda import mma, wgmma
-from runtime.gpu.cuda.hopper_matmul import Quantized
 from runtime.gpu.cuda.mma import Conv
 from runtime.gpu.cuda.staging import arranged
 from runtime.gpu.problem.candidates import Launch, Target
@@ -32,6 +31,7 @@ class Tiling:
     slabs: int
     width: int
     depth: int
+    run: int
     stages: int = 0
     blocks: int = 0  # on a multiprocessor at once
 
@@ -48,31 +48,36 @@ class Tiling:
         return self.across * self.width
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}, {self.down}x{self.across} warps, {self.stages} stages"
+        return (
+            f"{self.rows}x{self.columns}x{self.depth}, {self.down}x{self.across} warps, {self.stages} stages"
+        )
 
 
-def tilings(conv: Conv, target: Target, quantized: Quantized | None = None) -> Iterator[Tiling]:
+def tilings(conv: Conv, target: Target) -> Iterator[Tiling]:
     for shape in SHAPES:
         columns = shape[1] * shape[3]
         terms = conv.taps * conv.bands(columns).span * mma.UNIT
         for depth in (64, 128)[: 1 + (terms > 64)]:
-            tiling = Tiling(*shape, depth)
-            holds_blocks = _quantized_runs(conv, tiling, quantized) if quantized else tiling.width <= 128
+            tiling = Tiling(*shape, depth, _run(conv, shape[3], columns))
+            holds_blocks = _quantized_runs(conv, tiling) if conv.quantized else tiling.width <= 128
             if holds_blocks and (fitted := _with_stages(conv, tiling, target)):
                 yield fitted
 
 
-def _run(conv: Conv, tiling: Tiling, quantized: Quantized | None = None) -> int:
-    run = wgmma.run_for(tiling.width, 1 if quantized else conv.outputs.result.itemsize)
+def _run(conv: Conv, width: int, columns: int) -> int:
+    quantized = conv.quantized
+    run = wgmma.run_for(width, 1 if quantized else conv.outputs.result.itemsize)
     if quantized and quantized.block < conv.w.shape[0]:
         run = math.gcd(run, max(quantized.block // 4, 2))
-    return math.gcd(run, conv.bands(tiling.columns).filters)
+    return math.gcd(run, conv.bands(columns).filters)
 
 
-def _quantized_runs(conv: Conv, tiling: Tiling, quantized: Quantized) -> int:
+def _quantized_runs(conv: Conv, tiling: Tiling) -> int:
     """How many of a thread's runs a block has, or 0 if some block would lie in two warps."""
+    if not (quantized := conv.quantized):
+        return 0
     block = tiling.width if conv.w.shape[0] <= min(quantized.block, tiling.width) else quantized.block
-    runs, left = divmod(block, 4 * _run(conv, tiling, quantized))
+    runs, left = divmod(block, 4 * tiling.run)
     return 0 if left or tiling.width % block or tiling.across > 1 else runs
 
 
@@ -98,19 +103,21 @@ def _has_early_operands(conv: Conv, tiling: Tiling) -> bool:
 
 
 def _shared(conv: Conv, tiling: Tiling) -> int:
-    table = wgmma.table_bytes(conv.operand_bytes[0], tiling.columns, min(_run(conv, tiling), 8))
+    table = wgmma.table_bytes(conv.operand_bytes[0], tiling.columns, tiling.run)
     return tiling.stages * (tiling.rows + tiling.columns) * tiling.depth + round_up(table, 128)
 
 
 def _with_stages(conv: Conv, tiling: Tiling, target: Target) -> Tiling | None:
-    """The tiling with the deepest ring that keeps as many blocks on a multiprocessor as the shallowest does."""
+    """With the deepest ring that keeps as many blocks on a multiprocessor as the shallowest does."""
     loop, residuals = _registers(conv, tiling)
     registers = max(loop, tiling.slabs * tiling.width // 2 + residuals + 56)
     steps, wanted = _steps(conv, tiling), ceil_div(_tiles(conv, tiling), target.multiprocessors)
 
     def staged(stages: int) -> Tiling:
         shared = _shared(conv, trial := replace(tiling, stages=min(stages, steps)))
-        return replace(trial, blocks=min(mma.resident_blocks(target, tiling.warps, registers, shared), wanted))
+        return replace(
+            trial, blocks=min(mma.resident_blocks(target, tiling.warps, registers, shared), wanted)
+        )
 
     least = 3 if tiling.depth == 64 else 2
     rings = [staged(n) for n in range(least, 1 + (MOST_STAGES if wanted > 1 else MOST_STAGES_ALONE))]
@@ -125,7 +132,7 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
     loaded, block = (rows + columns) * terms, conv.outputs.product.block
     products = results * terms / 4096 / mma.MMAS_A_CYCLE
     shared = (loaded + tiling.warps * (16 * tiling.slabs + tiling.width) * terms) / mma.SHARED_BYTES_A_CYCLE
-    scattered = 1 + 16 / (_run(conv, tiling) * conv.outputs.result.itemsize) / 4
+    scattered = 1 + 16 / (tiling.run * conv.outputs.result.itemsize) / 4
     moved = (loaded * (1.15 if tiling.depth == 64 else 1) + stored * scattered) / mma.L2_BYTES_A_CYCLE
     memory = (rows * bands.image_units * mma.UNIT / bands.tiles(columns) + stored) / mma.MEMORY_BYTES_A_CYCLE
     epilogue = results * (conv.instructions + (2 * terms / block if block else 0)) / 100 + 40 * tiling.warps
@@ -138,22 +145,29 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
     return max(times) + 0.3 * min(times)
 
 
-def launches(conv: Conv, tiling: Tiling, quantized: Quantized | None = None) -> list[Launch]:
-    bands, run, problem = conv.bands(tiling.columns), _run(conv, tiling, quantized), conv.outputs
+def launches(conv: Conv, tiling: Tiling) -> list[Launch]:
+    quantized = conv.quantized
+    bands, run, problem = conv.bands(tiling.columns), tiling.run, conv.outputs
     pack, staging = partial(mma.fragments, run=run, together=2), list(conv.staging)
     weights = mma.packed_weights(conv, bands, tiling.columns, tiling.depth, f"fragments {run} 2", pack)
     written = [problem]
     if quantized:
-        made = (view.expanded(0, problem.result.rank - view.rank) for view in (quantized.bytes, quantized.scales))
+        made = (
+            view.expanded(0, problem.result.rank - view.rank) for view in (quantized.bytes, quantized.scales)
+        )
         written += [replace(problem, result=view, operands=()) for view in made]
     written[bool(quantized)] = wgmma.with_padding_stored(written[bool(quantized)])
     outputs, *others = written = wgmma.with_merged_rows(written)
-    source = mma.source_for("mma_conv", replace(mma.with_merged_windows(conv), outputs=outputs), bands, weights)
+    source = mma.source_for(
+        "mma_conv", replace(mma.with_merged_windows(conv), outputs=outputs), bands, weights
+    )
     source.define(DOWN=tiling.down, ACROSS=tiling.across, SLABS=tiling.slabs, WIDTH=tiling.width, RUN=run)
-    source.define(DEPTH=tiling.depth, STAGES=tiling.stages, BLOCKS=tiling.blocks, SHARED=_shared(conv, tiling))
+    source.define(
+        DEPTH=tiling.depth, STAGES=tiling.stages, BLOCKS=tiling.blocks, SHARED=_shared(conv, tiling)
+    )
     source.define(STORED_CHANNELS=written[bool(quantized)].result.shape[-1], BLOCK=problem.product.block)
     source.define(EARLY_OPERANDS=_has_early_operands(conv, tiling))
-    source.define(QUANTIZED_RUNS=_quantized_runs(conv, tiling, quantized) if quantized else 0)
+    source.define(QUANTIZED_RUNS=_quantized_runs(conv, tiling))
     source.live_rows(problem.live)
     source.formula(outputs, stored=not quantized)
     optional = dict(zip(("Bytes", "Peaks"), (other.result for other in others), strict=False))

@@ -171,8 +171,16 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
     copies = (loaded + stored) / (32 * UNIT) * 30  # instructions
     products, shared, issued = (turns * slab.across * n for n in _turn_cycles(conv, slab))
     moved = (loaded * (1 + 2 / slab.span) + stored * (1 + SECTOR / slab.filters)) / mma.L2_BYTES_A_CYCLE
-    memory = (tiling.pixels * math.prod(a.stride for a in conv.axes) * slab.span * UNIT + stored) / mma.MEMORY_BYTES_A_CYCLE
-    units = (products, shared + (loaded + stored) / mma.SHARED_BYTES_A_CYCLE, issued + copies / 3.5, moved, memory)
+    memory = (
+        tiling.pixels * math.prod(a.stride for a in conv.axes) * slab.span * UNIT + stored
+    ) / mma.MEMORY_BYTES_A_CYCLE
+    units = (
+        products,
+        shared + (loaded + stored) / mma.SHARED_BYTES_A_CYCLE,
+        issued + copies / 3.5,
+        moved,
+        memory,
+    )
     busy = max(units) + 0.2 * sum(units)
     turn = 100 + 30 * slab.slices + sum(_turn_cycles(conv, slab)[::2]) * 3
     alone = max(ceil_div(turns, tiling.down) * turn + copies / tiling.warps * 3 + 200, 1.5 * mma.LATENCY)

@@ -62,7 +62,10 @@ def _batch(conv: Conv, tiling: Tiling) -> int:
     room = min(mma.REGISTER_FILE // 4 // (32 * ceil_div(tiling.splits, 4)), mma.MOST_REGISTERS)
     operands = _rounds(tiling) * (sum(conv.operand_bytes) + 3)
     room -= tiling.rows * tiling.columns // 32 + tiling.rows * 3 // 8 + operands + 16
-    turns, most = ceil_div(_steps(conv, tiling.columns), tiling.splits), room // ((tiling.rows + tiling.columns) // 2)
+    turns, most = (
+        ceil_div(_steps(conv, tiling.columns), tiling.splits),
+        room // ((tiling.rows + tiling.columns) // 2),
+    )
     return ceil_div(turns, ceil_div(turns, most)) if most > 0 else 0
 
 
@@ -88,7 +91,9 @@ def launches(conv: Conv, tiling: Tiling) -> list[Launch]:
     bands = conv.bands(tiling.columns)
     weights = mma.packed_weights(conv, bands, tiling.columns, STEP, "split", _fragments)
     (outputs,) = wgmma.with_merged_rows([wgmma.with_padding_stored(conv.outputs)])
-    source = mma.source_for("mma_split", replace(mma.with_merged_windows(conv), outputs=outputs), bands, weights)
+    source = mma.source_for(
+        "mma_split", replace(mma.with_merged_windows(conv), outputs=outputs), bands, weights
+    )
     source.define(HEIGHT=tiling.rows, WIDTH=tiling.columns, RUN=RUN, BATCH=_batch(conv, tiling))
     source.define(STORED_CHANNELS=outputs.result.shape[-1], SHARED=tiling.shared)
     source.formula(outputs)

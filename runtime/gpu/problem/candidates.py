@@ -12,6 +12,8 @@ from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import FIXED, Point, varies
 from runtime.gpu.problem.views import View
 
+LEAST_SHARED_MEMORY = 99 * 1024
+
 
 @dataclass(frozen=True)
 class Target:
@@ -22,6 +24,18 @@ class Target:
     multiprocessors: int = 132
     shared_memory: int = 232448  # the most that a block may have
     nvrtc: tuple[int, ...] = (13, 0)
+    # What it has, if it is held to less.
+    real_capability: int = 0
+    real_shared_memory: int = 0
+
+    def without_hopper(self) -> Target:
+        """With only the instructions and the shared memory that every GPU from sm_80 on has."""
+        if self.capability < 90:
+            return self
+        shared = min(self.shared_memory, LEAST_SHARED_MEMORY)
+        return Target(
+            self.name, 80, self.multiprocessors, shared, self.nvrtc, self.capability, self.shared_memory
+        )
 
 
 @dataclass(frozen=True, eq=False)

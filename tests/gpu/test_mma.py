@@ -1,0 +1,43 @@
+"""The mma.sync kernels give the CPU's result on ragged shapes, with Hopper's instructions barred."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hopper_cases import UNIT
+from mma_cases import CASES
+from networks import assert_as_on_cpu, compiled, inputs_for
+
+import runtime
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [(name, k) for name, (kernels, _) in CASES.items() for k in kernels]
+)
+def test_a_tiling_gives_the_cpus_result(name, kernel, monkeypatch):
+    from runtime.gpu.cuda import mma_family
+    from runtime.gpu.device import driver
+
+    if kernel != "mma_split":  # with few multiprocessors to fill, each block goes round its loops many times
+        target = replace(driver.current_target(), multiprocessors=1)
+        monkeypatch.setattr(driver, "current_target", lambda: target)
+    module = mma_family.KERNELS[kernel]
+    monkeypatch.setattr(mma_family, "KERNELS", {kernel: module})
+    monkeypatch.setattr(
+        module, "cycles", lambda _, tiling, __: 1 + random.Random(f"{name} {tiling}").random()
+    )
+    plan = compiled(f"{UNIT}graph g() {{\n{CASES[name][1]}\n}}")
+    inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, hopper=False)
+    placement = next(each for each in engine.explain() if kernel in each.kernel)
+    assert all("tuning is off" in why for other, why in placement.passed_over if "mma" in other)
+    assert len(placement.steps) == {"quantized": 3, "patches": 2, "joined": 2}.get(name.split()[0], 1)
+    outputs = engine(inputs)
+    assert len(np.unique(outputs["y"])) > 30
+    if all(map(plan.is_exact, plan.steps)):
+        assert_as_on_cpu(plan, inputs, outputs)
+    else:
+        got, expected = (
+            each["y"].astype(np.float64) for each in (outputs, runtime.execute(plan, inputs, "cpu"))
+        )
+        assert np.linalg.norm(got - expected) <= 1e-3 * np.linalg.norm(expected)
