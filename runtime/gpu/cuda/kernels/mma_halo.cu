@@ -150,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_halo(const __g
                 u8* to = &shared.results[top + lane / 4 + 8 * half][(column - first_channel) * SIZE];
                 if (BAND % WIDTH && column >= part.end) continue;
                 if constexpr (BYTES == 2) *(u16*)to = results.words[0];
-                else *(Words<BYTES>*)to = (const Words<BYTES>&)results;
+                else *(Words<maximum(BYTES, 4)>*)to = (const Words<maximum(BYTES, 4)>&)results;
             }
         }
         __syncthreads();
