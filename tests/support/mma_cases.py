@@ -4,13 +4,14 @@ import matmul_cases
 from hopper_cases import activated_by, followed, rounded_before_each_sum
 
 
-def conv(shape, k, window, options="pad=same", groups=1, zero_point=-5, rest="", dtype="i8"):
-    """`rest` follows the bias. The image passes through a pool, so that it lies as it would in a network."""
-    return f"""input image: {dtype}[{", ".join(map(str, shape))}](scale=0.02, zero_point={zero_point})
+def conv(shape, k, window, options="pad=same", groups=1, zero_point=-5, rest="", dtype="i8", border=True):
+    """`rest` follows the bias. With a `border`, the image passes through a pool and lies as in a network."""
+    image = f"{dtype}[{', '.join(map(str, shape))}](scale=0.02, zero_point={zero_point})"
+    return f"""input {"image" if border else "x"}: {image}
     param s: f32[{k}]
     param w: i8[{k}, {shape[1] // groups}, {str(list(window))[1:-1]}](scale=s, axis=0)
     param b: f32[{k}]
-    x = max_pool(image, window=1)
+    {"x = max_pool(image, window=1)" * border}
     a = conv(x, w, groups={groups}, {options}) |> bias(b) {rest}
     output y = rounded(a)"""
 
@@ -31,11 +32,11 @@ CASES = {
     "pixelwise, ragged": (TILED, conv((3, 24, 13, 11), 139, (1, 1), "stride=2")),
     "window": (ALL, conv((2, 64, 19, 21), 64, (3, 3), rest="|> add(x)")),
     "window, deep": (TILED, conv((1, 200, 7, 9), 72, (3, 3), "pad=2, dilation=2", zero_point=0)),
-    "window, uneven": (ALL, conv((2, 17, 21, 19), 35, (5, 2), "pad=same, stride=[2, 3]")),
+    "window, uneven": (ALL, conv((2, 17, 21, 19), 35, (5, 2), "pad=same, stride=[2, 3]", border=False)),
     "unsigned": (ALL, conv((2, 32, 9, 10), 16, (3, 3), zero_point=90, dtype="u8")),
     "long window": (ALL, conv((2, 16, 150), 24, (33,))),
-    "volume": (ALL, conv((2, 16, 5, 9, 8), 40, (3, 3, 3), "pad=1, stride=[1, 2, 2]")),
-    "groups of 4": (ALL, grouped(4, 32, h=28, w=29)),
+    "volume": (ALL, conv((2, 16, 5, 9, 8), 40, (3, 3, 3), "pad=1, stride=[1, 2, 2]", border=False)),
+    "groups of 4": (ALL, grouped(4, 32, h=28, w=29, border=False)),
     "groups of 8, strided": (("mma_halo",), grouped(8, 21, options="pad=1, stride=2")),
     "groups of 16, small images": (("mma_halo",), grouped(16, 6, 9, 7, 7, rest="|> add(x)")),
     "groups of 24": (ALL, activated_by("smooth", grouped(24, 5))),

@@ -21,7 +21,7 @@ from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.cuda.staging import arranged
 from runtime.gpu.problem.candidates import Launch, Problem, Target
 from runtime.gpu.problem.unfit import Unfit
-from runtime.gpu.problem.varying import upper
+from runtime.gpu.problem.varying import lower, upper
 from runtime.gpu.problem.views import View, channels_last, merged_axes, repacked, round_up, row_major
 
 SUMS = {"i8": "int", "f16": "float", "bf16": "float"}
@@ -143,7 +143,9 @@ def _of_conv(problem: Problem) -> Conv:
     pads, order = problem.pads(), channels_last(x.rank)
     channels = ((0, 0), (0, -x.shape[1] % (UNIT // x.itemsize)))
     padded = [max(map(upper, pair)) > 0 for pair in pads]
-    if sum(taps for taps, checked in zip(w.shape[2:], padded, strict=True) if checked) > MASK_BITS:
+    has_border = head.x_fill and x.fill == head.x_fill and x.has_room(((0, 0), (0, 0), *pads))
+    bits = sum(taps for taps, checked in zip(w.shape[2:], padded, strict=True) if checked)
+    if bits > MASK_BITS or (has_border and min(lower(n) for pair in pads for n in pair) >= 0):
         image = arranged(x, order, staging, (*channels, *pads), head.x_fill, signed=True)
         pads, padded = ((0, 0),) * len(pads), [False] * len(pads)
     else:

@@ -92,14 +92,14 @@ def _tiles(conv: Conv, tiling: Tiling) -> int:
 def _registers(conv: Conv, tiling: Tiling) -> tuple[int, int]:
     """Those of the main loop, and those of the residuals."""
     sums, fragments = tiling.slabs * tiling.width // 2, 4 * tiling.slabs + tiling.width // 4
-    windows = tiling.rows * tiling.depth // (512 * tiling.warps) * (2 + any(a.padded for a in conv.axes))
-    scaled = (sums + 2 * tiling.slabs + 8) * bool(conv.outputs.product.block)
+    windows = tiling.rows * tiling.depth // (512 * tiling.warps) * (1 + any(a.padded for a in conv.axes))
+    scaled = (sums + 2 * tiling.slabs + 24) * bool(conv.outputs.product.block)
     return sums + scaled + max(fragments * 3 // 2 + windows, 32) + 20, sums * conv.operand_bytes[1] // 4
 
 
 def _has_early_operands(conv: Conv, tiling: Tiling) -> bool:
     room = min(mma.REGISTER_FILE // (32 * tiling.warps * tiling.blocks), mma.MOST_REGISTERS)
-    return sum(_registers(conv, tiling)) + 2 * tiling.slabs <= room or _steps(conv, tiling) == 1
+    return sum(_registers(conv, tiling)) + 2 * tiling.slabs + 8 <= room or _steps(conv, tiling) == 1
 
 
 def _shared(conv: Conv, tiling: Tiling) -> int:

@@ -18,16 +18,18 @@ constexpr int AXES = Taps::COUNT, SUMMED_UNITS = TAPS * SPAN;
 template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
+// These take a predicate, as a branch would keep the assembler from putting them between mma instructions.
+DEVICE void cp_async_if(bool wanted, void* to, const void* from, int bytes = 16) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
+                 ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
 // A unit of the image, or one of its padding.
-DEVICE void copy_unit(void* to, const void* from, bool inside) {
-    if constexpr (FILL == 0) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     ::"r"(shared_address(to)), "l"(from), "r"(inside ? 16 : 0) : "memory");
-    } else {
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;"
-                     " @!p st.shared.v4.b32 [%0], {%3, %3, %3, %3}; }"
-                     ::"r"(shared_address(to)), "l"(from), "r"((int)inside), "r"(FILL * 0x01010101u) : "memory");
-    }
+DEVICE void copy_unit_if(bool wanted, void* to, const void* from, bool inside) {
+    if constexpr (FILL == 0) return cp_async_if(wanted, to, from, inside ? 16 : 0);
+    cp_async_if(wanted & inside, to, from);
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %2, %2, %2}; }"
+                 ::"r"(int(wanted & !inside)), "r"(shared_address(to)), "r"(FILL * 0x01010101u) : "memory");
 }
 
 DEVICE int first_unit_of(int band) { return minimum(band * BAND_INPUTS / 16, IMAGE_UNITS - SPAN); }
@@ -64,7 +66,7 @@ DEVICE constexpr int first_bit_of(int axis) {
 
 // One row's window. Rows past the last have the last's.
 struct Window {
-    const u8* corner;
+    Index corner;
     u32 outside = 1u << first_bit_of(AXES);
 
     DEVICE void locate(const Args& args, Index row, int first_unit) {
@@ -78,14 +80,14 @@ struct Window {
             }
         }
         at[AXES] = 16 * first_unit;
-        corner = X::address(args, at);
+        corner = X::Strides::dot(args, at);
     }
 };
 
 // One unit of the sum, which may be padded to a multiple of MULTIPLE units.
 template <int MULTIPLE> struct Unit {
     static constexpr bool CHECKED = first_bit_of(AXES) > 0 || SUMMED_UNITS % MULTIPLE;
-    Index offset;
+    const u8* start;  // in a window whose corner is the image's
     u32 bits = 0;
 
     DEVICE Unit(const Args& args, u32 unit) {
@@ -98,7 +100,7 @@ template <int MULTIPLE> struct Unit {
             at[axis] = along * (Index)Dilations::at(axis), tap /= taps;
             if (Padded::at(axis)) bits |= 1u << first_bit_of(axis) + along;
         }
-        offset = X::Strides::dot(args, at);
+        start = X::address(args, at);
     }
 
     DEVICE bool is_inside(const Window& window) const { return !CHECKED || !(window.outside & bits); }

@@ -15,7 +15,8 @@
 constexpr int TILE_HEIGHT = DOWN * SLABS * 16, TILE_WIDTH = ACROSS * WIDTH, RUNS = WIDTH / (4 * RUN);
 constexpr int UNITS = DEPTH / 16, SLICES = DEPTH / 32, STEPS = (SUMMED_UNITS + UNITS - 1) / UNITS;
 constexpr int ROWS_A_PASS = THREADS / UNITS, PASSES = TILE_HEIGHT / ROWS_A_PASS;
-static_assert(TILE_HEIGHT % ROWS_A_PASS == 0 && ROWS_A_PASS % 8 == 0 && (STAGES > 1 || STEPS == 1));
+constexpr int COPYING_SLICES = STAGES > 2 ? SLICES - 1 : 1;  // over which a step's copies are spread
+static_assert(TILE_HEIGHT % ROWS_A_PASS == 0 && ROWS_A_PASS % 8 == 0 && STAGES <= STEPS && (STAGES > 1 || STEPS == 1));
 using Tile = Columns<TILE_WIDTH>;
 
 struct Shared {
@@ -44,24 +45,25 @@ struct Copier {
         weights += BY_SLICES ? threadIdx.x / WEIGHT_UNITS * PITCH + threadIdx.x % WEIGHT_UNITS : threadIdx.x;
     }
 
-    DEVICE void copy_weights(Shared::Stage& stage, int step) const {
-        const Words<16>* from = weights + step * SLICES * PITCH;
+    // The `share`-th of SHARES parts of a step, if it is `wanted`.
+    template <int SHARES>
+    DEVICE void copy(const Args& args, Shared::Stage& stage, u32 step, int share = 0, bool wanted = true) const {
         constexpr int SLICES_A_PASS = BY_SLICES ? THREADS / WEIGHT_UNITS : 1;
-        UNROLL for (int slice = 0; slice < SLICES; slice += SLICES_A_PASS) {
-            UNROLL for (int i = 0; i < WEIGHT_UNITS; i += THREADS) {
-                const int room = BY_SLICES ? (SLICES - slice) * WEIGHT_UNITS : WEIGHT_UNITS - i;
-                if (room >= THREADS || threadIdx.x < room)
-                    cp_async_16(stage.weights[slice] + i + threadIdx.x, from + slice * PITCH + i);
-            }
-        }
-    }
-
-    DEVICE void copy_rows(const Args& args, Shared::Stage& stage, int step) const {
+        constexpr int PASSES_A_SLICE = (WEIGHT_UNITS + THREADS - 1) / THREADS;
+        constexpr int COPIES = PASSES + (SLICES + SLICES_A_PASS - 1) / SLICES_A_PASS * PASSES_A_SLICE;
         const Unit<UNITS> unit(args, step * UNITS + column);
-        UNROLL for (int i = 0; i < PASSES; i++) {
-            void* to = &stage.rows[row + i * ROWS_A_PASS][swizzle(row, column)];
-            if constexpr (Unit<UNITS>::CHECKED) copy_unit(to, windows[i].corner + unit.offset, unit.is_inside(windows[i]));
-            else cp_async_16(to, windows[i].corner + unit.offset);
+        UNROLL for (int n = 0; n < COPIES; n++) {
+            if (n * SHARES / COPIES != share) continue;
+            if (n < PASSES) {
+                void* to = &stage.rows[row + n * ROWS_A_PASS][swizzle(row, column)];
+                if (unit.CHECKED) copy_unit_if(wanted, to, unit.start + windows[n].corner, unit.is_inside(windows[n]));
+                else cp_async_if(wanted, to, unit.start + windows[n].corner);
+            } else {
+                const int slice = (n - PASSES) / PASSES_A_SLICE * SLICES_A_PASS, i = (n - PASSES) % PASSES_A_SLICE * THREADS;
+                const int room = BY_SLICES ? (SLICES - slice) * WEIGHT_UNITS : WEIGHT_UNITS - i;
+                cp_async_if(wanted & (room >= THREADS || threadIdx.x < room), stage.weights[slice] + i + threadIdx.x,
+                            weights + step * (SLICES * PITCH) + (slice * PITCH + i));
+            }
         }
     }
 };
@@ -131,8 +133,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_conv(const __g
     const Copier copier(args, top, part, tile.first_unit);
     await_inputs();
     UNROLL for (int step = 0; step < STAGES; step++) {
-        if (step < STEPS) copier.copy_rows(args, shared.stages[step], step), copier.copy_weights(shared.stages[step], step);
-        cp_async_commit();
+        copier.copy<1>(args, shared.stages[step], step);
+        if (step < maximum(STAGES - 1, 1)) cp_async_commit();  // the loop commits the last
     }
 
     const Index row = top + down * SLABS * 16 + threadIdx.x % 32 / 4;
@@ -156,28 +158,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_conv(const __g
     Sum sums[SLABS][WIDTH / 2] = {};
     BlockScales blocks = {row};
     Fragments fragments[2];
-    cp_async_wait<STAGES - 1>();
+    cp_async_wait<maximum(STAGES - 2, 0)>();
     __syncthreads();
     fragments[0].load(shared.stages[0], 0, down, across);
-    int stage = 0;
+    int stage = 0, emptied = 0;
 #pragma unroll STEPS <= 2 ? 2 : 1
     for (u32 step = 0; step < STEPS; step++) {
         UNROLL for (int slice = 0; slice < SLICES; slice++) {
             if constexpr (BLOCK > 0) blocks.before(args, step * SLICES + slice, sums);
-            const int emptied = stage;
-            // The stage's last fragments are in registers, so it can be filled again while they are multiplied.
+            // The stage's last fragments are in registers, so the barrier need not wait for their products.
             if (STEPS > 1 && slice == SLICES - 1) {
+                cp_async_commit();
                 cp_async_wait<maximum(STAGES - 2, 0)>();
                 __syncthreads();
-                stage = stage == STAGES - 1 ? 0 : stage + 1;
+                emptied = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
             }
             fragments[(slice + 1) % 2].load(shared.stages[stage], (slice + 1) % SLICES, down, across);
-            if (STEPS > 1 && slice == SLICES - 1) {
-                if (step + STAGES < STEPS) {
-                    copier.copy_rows(args, shared.stages[emptied], step + STAGES);
-                    copier.copy_weights(shared.stages[emptied], step + STAGES);
-                }
-                cp_async_commit();
+            if (STEPS > STAGES && slice < COPYING_SLICES) {
+                const u32 next = step + STAGES - 1;
+                copier.copy<COPYING_SLICES>(args, shared.stages[emptied], next, slice, step > 0 && next < STEPS);
             }
             fragments[slice % 2].multiply(sums);
             if constexpr (BLOCK > 0) blocks.after(step * SLICES + slice, sums);

@@ -76,7 +76,7 @@ DEVICE void copy_patch(const Args& args, u8* patch, const Corner& corner, int fi
             if (Leaves::at(axis)) inside &= Either<sizeof(Index) == 4, u32, u64>(at[axis]) < (Index)Image::at(args, axis);
         }
         at[AXES] = 16 * (first_unit + i % SLAB_SPAN);
-        copy_unit(patch + place_of(within) + i % SLAB_SPAN * 16, X::address(args, at), inside);
+        copy_unit_if(true, patch + place_of(within) + i % SLAB_SPAN * 16, X::address(args, at), inside);
     }
     cp_async_commit();
 }

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_split(const __grid_
             const Unit<4 * SPLITS * BATCH> unit(args, 4 * step_of(b) + t);
             UNROLL for (int j = 0; j < HEIGHT / 8; j++) {
                 UNROLL for (u32& word : pixels[b][j].words) word = FILL * 0x01010101u;
-                if (unit.is_inside(windows[j])) pixels[b][j] = *(const Words<16>*)(windows[j].corner + unit.offset);
+                if (unit.is_inside(windows[j])) pixels[b][j] = *(const Words<16>*)(unit.start + windows[j].corner);
             }
         }
         UNROLL for (int round = 0; round < ROUNDS; round++) {
@@ -60,6 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_split(const __grid_
             fixed[round].load(args, rows[round].at, count);
             varying[round].load(args, rows[round].at, count);
         }
+        __syncwarp();  // or the assembler would hold some loads back until others had landed
         UNROLL for (int n = 0; n < 2 * BATCH; n++) {
             UNROLL for (int i = 0; i < WIDTH / 16 * (HEIGHT / 8); i++) {
                 const int slab = i / (HEIGHT / 8), j = i % (HEIGHT / 8);
