@@ -60,7 +60,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_split(const __grid_
             fixed[round].load(args, rows[round].at, count);
             varying[round].load(args, rows[round].at, count);
         }
-        __syncwarp();  // or the assembler would hold some loads back until others had landed
+        // Without this fence and this branch, the assembler holds some loads back until others have landed.
+        __syncwarp();
+        if (step_of(0) >= STEPS) break;
         UNROLL for (int n = 0; n < 2 * BATCH; n++) {
             UNROLL for (int i = 0; i < WIDTH / 16 * (HEIGHT / 8); i++) {
                 const int slab = i / (HEIGHT / 8), j = i % (HEIGHT / 8);
