@@ -308,7 +308,7 @@ def pretend_gpu(monkeypatch):
 
 
 def test_engine_options_reach_the_engine(pretend_gpu):
-    flags = "--backend cudnn --backend cuda --no-tune --allow-tf32 --deterministic --max-plans 3"
+    flags = "--backend cudnn --backend cuda --no-tune --allow-tf32 --deterministic --no-hopper --max-plans 3"
     call(f"run affine.og --random --device cuda {flags} --max-workspace 1.5MiB")
     assert Recorded.options == {
         "device": "cuda",
@@ -318,6 +318,7 @@ def test_engine_options_reach_the_engine(pretend_gpu):
         "deterministic": True,
         "max_plans": 3,
         "max_workspace": 3 * 2**19,
+        "hopper": False,
     }
 
 

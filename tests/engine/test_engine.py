@@ -102,6 +102,7 @@ def test_threads_share_one_engine(built):
         ({"max_workspace": "1G"}, "max_workspace must be a whole number"),
         ({"tune": "no"}, "tune must be True or False, not 'no'"),
         ({"allow_tf32": [1]}, "allow_tf32 must be True or False"),
+        ({"hopper": False, "backends": "cudnn"}, "cuDNN cannot be kept from Hopper's instructions"),
         ({"device": "gpu"}, "unknown device gpu"),
         ({"device": "cpu:0"}, "unknown device cpu:0"),
         ({"device": ["cpu"]}, "unknown device"),

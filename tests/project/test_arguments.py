@@ -41,7 +41,7 @@ ODD = [
     GRAPH,
     PLAN,
 ]
-OPTIONS = dict.fromkeys(["tune", "allow_tf32", "deterministic"], False) | {
+OPTIONS = dict.fromkeys(["tune", "allow_tf32", "deterministic", "hopper"], False) | {
     "device": "cpu",
     "backends": None,
     "max_plans": 1,
