@@ -79,7 +79,7 @@ def test_nvrtc_compiles_every_kernel(name, target, offered):
         if isinstance(launch, KernelLaunch) and launch.kernel.name == name:
             by_dtypes.setdefault((launch.views[0].dtype, launch.views[-1].dtype), launch.kernel)
     assert bool(by_dtypes) != (name.startswith("hopper") and target is AMPERE)
-    for kernel in by_dtypes.values():
+    for kernel in list(by_dtypes.values())[: 1 if name.startswith("mma") else None]:  # see test_other_gpus
         assert compile_kernel(kernel, target).startswith(b"\x7fELF")
 
 

@@ -1,14 +1,12 @@
-"""The kernels for GPUs that are not Hopper compile for each of them, and the switch that bars Hopper holds."""
+"""The kernels for GPUs other than Hopper compile for each, and the switch that bars Hopper holds."""
 
 import re
 
-import attention_cases
 import pytest
 from hopper_cases import UNIT
 from mma_cases import CASES
 from networks import compiled
 
-import opgraph
 from runtime.gpu.ahead import CARDS
 from runtime.gpu.build.program import tasks_of
 from runtime.gpu.cuda.compiler import compile_kernel, cubin_key
@@ -38,9 +36,11 @@ def test_the_family_compiles_for_each_gpu(name):
     target = Target(card, int(name.removeprefix("sm_")), multiprocessors, shared)
     wanted = {"mma_conv": "short blocks", "mma_split": "window, deep", "mma_halo": "groups of 4"}
     launches = [last_launch(plan_of(case), target, kernel) for kernel, case in wanted.items()]
-    attentions = (opgraph.compile(case.graph()) for case in attention_cases.CASES)
-    fused = {each.kernel.name: each for plan in attentions for each in candidates(plan, target)[0].launches}
-    for launch in (*launches, fused["attention_i8"], fused["attention_float"]):
+    for dtype, kernel in (("i8", "attention_i8"), ("f16", "attention_float")):
+        x = f"input x: {dtype}[1, 16, 32]" + "(scale=0.02)" * (dtype == "i8")
+        plan = compiled(f"opgraph 1\ngraph g() {{\n{x}\noutput y = attention(x, x, x, heads=1)\n}}")
+        launches.append(last_launch(plan, target, kernel))
+    for launch in launches:
         assert launch.shared <= shared
         assert compile_kernel(launch.kernel, target).startswith(b"\x7fELF")
 

@@ -11,7 +11,7 @@ from hopper_cases import UNIT, bottleneck, conv, image, separable, stem
 from networks import BLOCK, compiled
 
 IMAGES = {"N": (1, 5), "H": (5, 40), "W": (5, 40)}
-SMALL_IMAGES = {"N": (2, 3), "H": (13, 18), "W": (14, 17)}
+FEW_IMAGES = {"N": (4, 5), "H": (35, 40), "W": (36, 40)}
 TOKENS = {"N": (1, 4), "T": (1, 150)}
 BYTES = "(scale=0.02, zero_point=-3)"
 
@@ -76,15 +76,11 @@ CASES = {
     "halo": Case(conv("N", 64, "H", 19, 64, ", taps=3"), {"N": (1, 9), "H": (1, 60)}, "hopper_conv halo"),
     "box": Case(conv("N", 32, "H", "W", 40, ", taps=3, dilation=2"), IMAGES, "hopper_conv box"),
     "im2col": Case(conv("N", 48, "H", "W", 32, ", taps=3, stride=2"), IMAGES, "hopper_conv im2col"),
-    "mma, halo": Case(
-        mma_cases.grouped(8, 12, "N", "H", "W", "pad=same, stride=2"), SMALL_IMAGES, "mma_halo"
-    ),
+    "mma, halo": Case(mma_cases.grouped(8, 12, "N", "H", "W", "pad=same, stride=2"), FEW_IMAGES, "mma_halo"),
     "mma, split": Case(
         mma_cases.grouped(48, 2, "N", "H", 5, zero_point=0), {"N": (1, 2), "H": (1, 9)}, "mma_split"
     ),
-    "mma, tiles": Case(
-        mma_cases.grouped(64, 2, "N", "H", "W", "pad=2, dilation=2"), SMALL_IMAGES, "mma_conv"
-    ),
+    "mma, tiles": Case(mma_cases.grouped(64, 2, "N", "H", "W", "pad=2, dilation=2"), FEW_IMAGES, "mma_conv"),
     "im2col, zero padding": Case(
         conv("N", 32, "H", "W", 32, ", taps=4, stride=3", 0), IMAGES, "hopper_conv im2col"
     ),
