@@ -12,8 +12,7 @@ from runtime.gpu.problem.candidates import Offer, Problem, Refusal, Target
 from runtime.gpu.problem.unfit import Unfit
 
 KERNELS = {"mma_conv": mma_conv, "mma_split": mma_split, "mma_halo": mma_halo}
-MOST_TILINGS = 5
-MOST_OF_A_KERNEL = 3  # while another is in the running
+MOST_TILINGS, MOST_BESIDE_HOPPERS = 5, 3
 WIDEST_GROUP = 64
 HOPELESS = 2.0  # times the best's cycles
 
@@ -30,7 +29,8 @@ def offers(
     found.sort(key=lambda pair: pair[0])
     hopeful = [offer for cycles, offer in found if cycles <= HOPELESS * found[0][0]]
     kernels = [offer.name.split()[0] for offer in hopeful]
-    order = sorted(range(len(hopeful)), key=lambda i: kernels[:i].count(kernels[i]) >= MOST_OF_A_KERNEL)
+    # No kernel takes much more than half of the places while another is in the running.
+    order = sorted(range(len(hopeful)), key=lambda i: kernels[:i].count(kernels[i]) > most // 2)
     yield from (hopeful[i] for i in order[:most])
 
 
@@ -43,7 +43,7 @@ def narrow_offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]
         and problem.product.groups > 1
         and w.shape[1] <= WIDEST_GROUP
     ):
-        yield from offers(problem, target, most=MOST_OF_A_KERNEL)
+        yield from offers(problem, target, most=MOST_BESIDE_HOPPERS)
 
 
 def _estimates(conv: mma.Conv, target: Target) -> list[tuple[float, Offer]]:
