@@ -11,7 +11,7 @@ from hopper_cases import UNIT, bottleneck, conv, image, separable, stem
 from networks import BLOCK, compiled
 
 IMAGES = {"N": (1, 5), "H": (5, 40), "W": (5, 40)}
-FEW_IMAGES = {"N": (4, 5), "H": (35, 40), "W": (36, 40)}
+FEW_IMAGES = {"N": (15, 16), "H": (35, 40), "W": (36, 40)}
 TOKENS = {"N": (1, 4), "T": (1, 150)}
 BYTES = "(scale=0.02, zero_point=-3)"
 
