@@ -41,7 +41,7 @@ def test_a_stem_needs_nothing_of_hopper():
 def test_the_phases_of_a_transposed_conv_make_each_of_its_sums_once(seed):
     pick = random.Random(seed).randint
     window, stride, dilation = ([pick(1, most) for _ in "HW"] for most in (4, 3, 2))
-    pads, groups, zero_point = [pick(0, 2) for _ in "HW"], pick(1, 2), pick(-128, 127)
+    pads, groups, zero_point = [pick(0, 2) for _ in "HW"], pick(1, 2), pick(-128, 127) * (seed % 2)
     options = (
         f"stride={stride}, dilation={dilation}, pad={pads}, output_pad={[pick(0, s - 1) for s in stride]}"
     )
@@ -64,7 +64,8 @@ def test_the_phases_of_a_transposed_conv_make_each_of_its_sums_once(seed):
     source, found = np.zeros(image.buffer.nbytes, int), np.zeros(problem.result.buffer.nbytes, int)
     source[addresses(image)] = padded
     for conv in transposed.as_phases(problem, image):
-        pixels, weights = source[addresses(conv.sources[0])][0], conv.sources[1].array().astype(int)
+        pixels = np.pad(source[addresses(conv.sources[0])][0], ((0, 0), *conv.pads()))
+        weights = conv.sources[1].array().astype(int)
         sums = (
             conv.operands[-1].array()[0].astype(int) if zero_point else np.zeros(conv.result.shape[1:], int)
         )

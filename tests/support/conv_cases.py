@@ -101,6 +101,10 @@ CASES = {
     "transposed, ragged": ("hopper_conv", transposed((2, 40, 7, 9), 21, (3, 2), "stride=[3, 2]", 7, "u8")),
     "transposed, 3-D": ("hopper_conv", transposed((1, 32, 3, 5, 6), 48, (2, 2, 2), "stride=2")),
     "phases": ("phases", transposed((2, 48, 7, 9), 40, (4, 3), "stride=2, pad=1")),
+    "phases, zero padding": (
+        "phases",
+        transposed((2, 24, 7, 9), 16, (3, 5), "stride=2, pad=1, output_pad=1", 0),
+    ),
     "phases, 1-D": ("phases", transposed((2, 32, 70), 16, (2,), "stride=3, dilation=2", 140, "u8", 2)),
     "stem, 3×3": ("stem", stem((2, 3, 44, 72), 32, (3, 3), "stride=2, pad=1")),
     "stem, 3-D": ("stem", stem((1, 3, 5, 20, 36), 64, (3, 7, 7), "stride=[1, 2, 2], pad=same")),

@@ -155,9 +155,12 @@ def _describe_tiling(source: KernelSource, tiling: Tiling) -> None:
 
 def _describe_conv(source: KernelSource, conv: Conv) -> None:
     source.define(AXES=conv.axes, FILTERS=conv.filters, RESULT_CHANNELS=conv.outputs.result.shape[-1])
-    source.define(GROUP_FILTERS=conv.filters // conv.groups, GROUP_CHANNELS=conv.w.shape[4])
+    # What a kernel does not use is 0, so that layers which differ only there share it.
+    source.define(
+        GROUP_FILTERS=conv.filters // conv.groups, GROUP_CHANNELS=conv.w.shape[4] * (conv.groups > 1)
+    )
     source.define(PHASE_PITCH=ceil_div(conv.outputs.result.shape[-1], 16) * 16)
-    source.define(HAS_PROLOGUE=bool(conv.prologue), CHANNELS=conv.w.shape[4] * conv.groups)
+    source.define(HAS_PROLOGUE=bool(conv.prologue), CHANNELS=conv.w.shape[4] * bool(conv.prologue))
     source.lines.append(f"using Source = {conv.x.dtype if conv.prologue else 'i8'};")
     source.sizes(Phases=conv.phases)
     for axis, letter in enumerate("DHW"):

@@ -39,6 +39,8 @@ def _fits(conv: Problem, pool: Problem) -> bool:
     head, slide, (x, w) = pool.step.head, conv.product.slide, conv.sources
     if not (isinstance(head, Pool) and head.kind == "max" and head.slide and slide) or pool.step.formula:
         return False
+    if x.rank != 4:
+        return False
     filters, height, width = conv.result.shape[1:]
     return (
         (head.window, head.slide.stride, head.slide.dilation) == ((3, 3), (2, 2), (1, 1))

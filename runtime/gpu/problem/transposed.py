@@ -97,16 +97,18 @@ def as_one_product(problem: Problem) -> tuple[Problem, Problem]:
 
 
 def border(problem: Problem) -> tuple[tuple[int, int], ...]:
-    """How far the phases' windows reach outside the image."""
-    ends = []
-    for phases, size in zip(_phases(problem), problem.sources[0].shape[2:], strict=True):
+    """How far the phases' windows reach outside the image, if they meet anything but zeros there."""
+    x, ends = problem.sources[0], []
+    if x.dtype == "i8" and not problem.product.x_fill:
+        return ((0, 0),) * (x.rank - 2)
+    for phases, size in zip(_phases(problem), x.shape[2:], strict=True):
         beyond = (upper(phase.start + phase.length - size) for phase in phases)
         ends.append((max(0, *(-phase.start for phase in phases)), max(0, *beyond)))
     return tuple(ends)
 
 
 def as_phases(problem: Problem, image: View) -> list[Problem]:
-    """A conv with no padding for each phase. `image` is the source with its `border`."""
+    """A conv for each phase. `image` is the source with its `border`."""
     axes = _phases(problem)
     if math.prod(map(len, axes)) > MOST_PHASES:
         raise Unfit(f"it has more than {MOST_PHASES} phases")
@@ -152,11 +154,17 @@ def _phase(problem: Problem, image: View, origin: Sequence[int], phases: Sequenc
         )
         return replace(part, margins=view.margins and ((0, 0), view.margins[1], *[(0, 0)] * len(phases)))
 
-    for axis, phase in enumerate(phases):
-        image = image.sliced(2 + axis, origin[axis] + phase.start, phase.length)
+    pads = []
+    for axis, phase in enumerate(phases, 2):
+        start = origin[axis - 2] + phase.start
+        before, after = max(-start, 0), max(start + phase.length - image.shape[axis], 0)
+        if lower(length := phase.length - before - after) < 1:
+            raise Unfit("a phase meets no pixel")
+        image = image.sliced(axis, start + before, length)
+        pads.append((before, after))
     how = f"phase {head.groups} {[phase.taps for phase in phases]}"
     weights = repacked(w, how, (filters, *window, channels), pack).permuted(inverse(channels_last(rank)))
-    slide = Slide((1,) * len(phases), tuple(phase.dilation for phase in phases), ((0, 0),) * len(phases))
+    slide = Slide((1,) * len(phases), tuple(phase.dilation for phase in phases), tuple(pads))
     x = image.strided((image.shape[0], w.shape[0], *image.shape[2:]), image.strides)
     conv = _as_conv(problem.reshape_outputs(outputs), x, weights, slide)
     sums = _zero_point_sums(problem, weights)
