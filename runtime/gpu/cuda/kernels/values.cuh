@@ -73,7 +73,7 @@ template <class T, int N> struct Pack {
         if constexpr (IS_BYTE<T> && SAME<V, float>) {
             // The byte becomes the low bits of 2^23. A conversion instruction has an eighth of the rate.
             constexpr u32 FLIP = SAME<T, i8> ? 0x80808080 : 0;
-            const u32 placed = __byte_perm(words[i / 4] ^ FLIP, 0x4b000000, 0x7440 + i % 4);
+            const u32 placed = __byte_perm(0x4b000000, words[i / 4] ^ FLIP, 0x3004 + i % 4);
             return __uint_as_float(placed) - (FLIP ? 8388736.f : 8388608.f);
         } else if constexpr (SAME<T, bool>) return (V)(bits(i) != 0);
         else if constexpr (IS_INTEGER<T>) return (V)(T)bits(i);
