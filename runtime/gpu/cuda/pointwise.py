@@ -30,7 +30,8 @@ def pointwise(problem: Problem, longest_run: int = 16) -> list[Launch]:
         return []
     problem = _on_fewest_axes(problem)
     for index, view in enumerate(problem.operands):
-        is_scattered = view.itemsize <= 2 and all(view.strides) and view.strides[-1] != 1
+        has_runs = view.strides[-1] == 1 and upper(view.shape[-1]) * view.itemsize >= 4
+        is_scattered = view.itemsize <= 2 and all(view.strides) and not has_runs
         if is_scattered and (launch := shuffle.of_strides(problem, index)):
             return [launch]
     return [_walk(problem, _column_axis(problem.result, problem.operands), longest_run)]

@@ -51,13 +51,14 @@ def of_strides(problem: Problem, index: int) -> Launch | None:
     x, result = problem.operands[index], problem.result
     written, read = _within_a_sector(result), _within_a_sector(x)
     inner = {*written, *read}
-    fills_sectors = math.prod(result.shape[axis] for axis in written) * result.itemsize >= SECTOR
-    fits = math.prod(x.shape[axis] for axis in inner) * x.itemsize <= MAX_STRIDED_CELL
-    if not (written and read and fits and (fills_sectors or len(inner) == len(written))):
+    count = math.prod(x.shape[axis] for axis in inner)
+    fills_sectors = math.prod(result.shape[axis] for axis in written) * result.itemsize > SECTOR // 2
+    is_compact = sum((result.shape[axis] - 1) * upper(result.strides[axis]) for axis in inner) < 2 * count
+    if not (written and read and count * x.itemsize <= MAX_STRIDED_CELL and (fills_sectors or is_compact)):
         return None
     outer = [axis for axis in result.order if axis not in inner]
     ours, theirs = ([axis for axis in view.order if axis in inner] for view in (result, x))
-    places = np.arange(math.prod(x.shape[axis] for axis in inner)).reshape([x.shape[a] for a in theirs])
+    places = np.arange(count).reshape([x.shape[a] for a in theirs])
     places = places.transpose([theirs.index(axis) for axis in ours]).ravel()
     outputs = reading_as_head(problem, index).reshape_outputs(lambda view: view.permuted(outer + ours))
     return _launch(outputs, [x.permuted(outer + theirs)], places, len(outer))
@@ -137,11 +138,13 @@ def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer:
     name = f"places {table.shape} {hashlib.sha256(table.tobytes()).hexdigest()}"
     source.tensor("Places", constant(name, "i32", table.shape, lambda: table))
 
-    count, down = math.prod(shape), max(THREADS // len(table), 1)
+    across = ceil_div(len(table), ceil_div(len(table), 2 * THREADS))  # threads, each with its own run of a cell
+    threads = round_up(across * max(THREADS // across, 1), 32)
+    count, down = math.prod(shape), threads // min(len(table), threads)
     most = max(min(BLOCK_BYTES // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
     per_block = most // down * down or most
     source.define(RUN=run, PIECES=len(table), COLUMNS=columns, CELL=cell, CELLS=per_block)
     source.define(COPY=is_copy(problem, sources[0]))
     source.sizes(Outer=shape, Inner=pieces)
     source.formula(replace(problem, result=result, operands=tuple(map(with_spare, operands))))
-    return source.launch(ceil_div(count, per_block), largest=upper(count) + per_block + THREADS)
+    return source.launch(ceil_div(count, per_block), threads, largest=upper(count) + per_block + threads)

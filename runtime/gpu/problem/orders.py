@@ -26,6 +26,7 @@ class Orders:
         for step in steps:
             for name in (step.result, *step.sources):
                 self._note(step, name)
+        self.transposed = {s.sources[0]: s.head.order for s in steps if isinstance(s.head, Transpose)}
         for step in steps:
             for operand in step.operands:
                 if shapes[operand.tensor] == shapes[step.result]:
@@ -71,8 +72,9 @@ class Orders:
         name, source = step.result, self.shapes[step.sources[0]]
         if name not in self.ports and (view := self.as_view(step)):
             return _usual(view)
-        fitting = (order for order in self.wanted[name] if self._dense(name, order).reshaped(source))
-        return next(fitting, row_major(len(self.shapes[name])))
+        plain = row_major(len(self.shapes[name]))
+        orders = (*self.wanted[name], self.transposed.get(name, plain))  # which the transpose makes row-major
+        return next((order for order in orders if self._dense(name, order).reshaped(source)), plain)
 
 
 def _usual(view: View) -> Order:
