@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import conv_cases
 import image_cases
 import matmul_cases
+import move_graphs
 import mma_cases
 from hopper_cases import UNIT, bottleneck, conv, image, separable, stem
 from networks import BLOCK, compiled
@@ -47,6 +48,12 @@ def of_image(body, c=16):
 
 def of_tokens(body, dtype="i8"):
     return Case(f"input x: {dtype}[N, T, 32]{BYTES * (dtype == 'i8')}\n{body}", TOKENS)
+
+
+def of_moves(name, kernel=""):
+    return Case(
+        f"{move_graphs.BLOCKS}graph g(N=1, H=16, W=16) {{\n{move_graphs.CASES[name][0]}\n}}", IMAGES, kernel
+    )
 
 
 def resized(options):
@@ -135,6 +142,9 @@ CASES = {
         output c = concat(x, x, axis=3)
         output b = concat(relu(x), x, axis=0) |> relu"""
     ),
+    "split block": of_moves("split block"),
+    "shuffle units": of_moves("shuffle units"),
+    "pixel shuffle": of_moves("pixel shuffle", "copy + pointwise"),
     "gate": of_image("g = global_avg_pool(x) |> requantize(scale=0.01)\noutput y = mul(x, g) |> rounded"),
     "linear layers": of_tokens(
         """param w: i8[80, 32](scale=0.01)

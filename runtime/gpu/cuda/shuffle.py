@@ -138,7 +138,9 @@ def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer:
     name = f"places {table.shape} {hashlib.sha256(table.tobytes()).hexdigest()}"
     source.tensor("Places", constant(name, "i32", table.shape, lambda: table))
 
-    across = ceil_div(len(table), ceil_div(len(table), 2 * THREADS))  # threads, each with its own run of a cell
+    across = ceil_div(
+        len(table), ceil_div(len(table), 2 * THREADS)
+    )  # threads, each with its own run of a cell
     threads = round_up(across * max(THREADS // across, 1), 32)
     count, down = math.prod(shape), threads // min(len(table), threads)
     most = max(min(BLOCK_BYTES // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
