@@ -129,7 +129,7 @@ def test_only_what_must_be_copied_is(name):
     body, expected = CASES[name]
     walk(plan := plan_of(body), ranged=False)
     ranges = Ranges(plan, SIZES)
-    for dims, point in (({"N": 2, "H": 41, "W": 50}, FIXED), (ranges.dims, ranges.points[-1])):
+    for dims, point in (({"N": 2, "H": 41, "W": 150}, FIXED), (ranges.dims, ranges.points[-1])):
         problems = [replace(p, tuned=point) for p in working(lay_out(plan, dims, {})[1])]
         kernels = []
         while problems:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import conv_cases
 import image_cases
 import matmul_cases
-import move_graphs
 import mma_cases
+import move_graphs
 from hopper_cases import UNIT, bottleneck, conv, image, separable, stem
 from networks import BLOCK, compiled
 
