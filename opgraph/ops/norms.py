@@ -13,7 +13,7 @@ from opgraph.ops.heads import HeadRules, Lowered, Role, Site
 from opgraph.ops.pointwise import along, check_eps, check_vectors
 from opgraph.ops.record import Attribute, Op, OpCall, Settings, TypeFault
 from opgraph.steps import Norm
-from opgraph.types import BEYOND_F32, TensorType
+from opgraph.types import BEYOND_F32, SMALLEST_NORMAL, TensorType
 
 
 def _rule(call: OpCall) -> TensorType:
@@ -28,8 +28,12 @@ def _rule(call: OpCall) -> TensorType:
     call.axis(x.rank)
     check_vectors(call, ("weight", "bias")[: len(call.operands) - 1])
     call.settings["centred"] = len(call.operands) == 3
-    call.settings["stored"] = x.scale is None
+    call.settings["stored"] = x.scale is None or (_sums_integers(call.settings, x) and x.axis is None)
     return call.result(x.shape)
+
+
+def _sums_integers(settings: Settings, x: TensorType) -> bool:
+    return "groups" in settings and x.dtype in ("i8", "u8")
 
 
 def _row_mean(settings: Settings, x: np.ndarray) -> np.ndarray:
@@ -77,11 +81,20 @@ def _bound(settings: Settings, real: np.ndarray, x: Estimate, *vectors: Estimate
     return Estimate(real, np.where(np.isfinite(x.real + deviation), bound, np.where(spread > 0, np.inf, 0)))
 
 
+def _eps(site: Site) -> float:
+    """In the units of the stored values. A zero point changes no centred norm, and a scale only this."""
+    return float(site.settings["eps"] / np.square(site.grid()[0], dtype=np.float64).max())
+
+
+def _takes_stored(site: Site) -> bool:
+    is_plain = site.type().scale is None or not site.settings["eps"]
+    return is_plain or SMALLEST_NORMAL <= _eps(site) < BEYOND_F32 / 2
+
+
 def _lower(site: Site) -> Lowered:
-    given = site.settings
-    return Lowered(
-        Norm(given["axis"], float(np.float32(given["eps"])), given["centred"], given.get("groups", 0))
-    )
+    given, integer = site.settings, _sums_integers(site.settings, site.type())
+    eps = float(np.float32(_eps(site)))
+    return Lowered(Norm(given["axis"], eps, given["centred"], given.get("groups", 0), integer))
 
 
 def _norm(name: str, summary: str, operands: tuple[str, ...], *attributes: Attribute) -> Op:
@@ -89,8 +102,11 @@ def _norm(name: str, summary: str, operands: tuple[str, ...], *attributes: Attri
         2: lambda writer, _, s, weight: writer.mul(s, weight),
         3: lambda writer, _, s, weight, bias: writer.multiply_add(s, weight, bias),
     }
-    role: Role = "norm" if _AXIS in attributes else "sensitive"  # a group norm belongs to conv networks
-    rules, formula = HeadRules(_lower, bound=_bound, role=role), formulas[len(operands)]
+    role: Role = "norm" if _AXIS in attributes else "float"  # a group norm belongs to conv networks
+    rules, formula = (
+        HeadRules(_lower, bound=_bound, role=role, takes_stored=_takes_stored),
+        formulas[len(operands)],
+    )
     return Op(name, summary, operands, attributes, _rule, _meaning, "head", formula, rules, per_channel=True)
 
 

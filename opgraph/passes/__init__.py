@@ -15,6 +15,7 @@ from opgraph.passes.fold_pad import fold_pad
 from opgraph.passes.gather_scales import gather_scales
 from opgraph.passes.hoist_relu import hoist_relu
 from opgraph.passes.hoist_slices import hoist_slices
+from opgraph.passes.hoist_transposes import hoist_transposes
 from opgraph.passes.join_siblings import join_siblings
 from opgraph.passes.kept_types import changed_types
 from opgraph.passes.prune import prune
@@ -29,6 +30,7 @@ PASSES = (
     hoist_relu,  # before drop_roundings, or a stored value could take the name of one that differs from it
     drop_roundings,
     fold_pad,
+    hoist_transposes,
     hoist_slices,
     join_siblings,
     expand_composites,

@@ -29,12 +29,16 @@ class Norm(Head):
     A sum is taken in this order, with -0 for terms past the row's end. Each run of RUN terms is summed as a
     balanced tree of neighbours. Run `i` is added to slot `i % SLOTS`, in order. Then the upper half of the
     slots is added to the lower half, until one is left. Any power of two of threads can follow that.
+
+    A group norm of bytes is `integer`. Its `Σx / n` is rounded to an integer, with halves going up, and so
+    `Σd` and `Σd²` are exact in any order. Each is then converted to f32.
     """
 
     axis: Natural
     eps: float
     centred: bool = True
     groups: Natural = 0
+    integer: bool = False
 
     arity = 1
 
@@ -53,7 +57,8 @@ class Norm(Head):
 
     def text(self) -> Text:
         if self.groups:
-            return "group_norm", {"groups": self.groups, "eps": np.float32(self.eps)}
+            integer = self.integer and "true"
+            return "group_norm", {"groups": self.groups, "eps": np.float32(self.eps), "integer": integer}
         options = {"axis": str(self.axis), "eps": np.float32(self.eps)}
         return "layer_norm" if self.centred else "rms_norm", options
 

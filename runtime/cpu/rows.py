@@ -32,16 +32,23 @@ def norm(head: Norm, sources: Sequence[np.ndarray], sizes: Sizes) -> Pieces:
 
 def _normalized(head: Norm, rows: np.ndarray) -> np.ndarray:
     """In place."""
-    count = np.float32(rows.shape[1])
-    if head.centred:
+    length, sums = rows.shape[1], _exact_sums if head.integer else _sums
+    count = np.float32(length)
+    if head.integer:
+        rows -= (2 * rows.sum(1, np.int64, keepdims=True) + length) // (2 * length)
+    elif head.centred:
         rows -= _sums(rows) / count
-    variance = _sums(rows * rows) / count
+    variance = sums(rows * rows) / count
     if head.centred:
-        rest = _sums(rows) / count
+        rest = sums(rows) / count
         variance = np.maximum(variance - rest * rest, np.float32(0))
         rows -= rest
     rows *= np.float32(1) / np.sqrt(variance + np.float32(head.eps))
     return rows
+
+
+def _exact_sums(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(rows.sum(1, np.int64, keepdims=True), np.float32)
 
 
 def _sums(rows: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from snippets import bound, fused
 import opgraph
 import runtime
 from opgraph.probes import exposed
+from opgraph.types import DTYPES
 from opgraph.verify.steps import judge_steps
 
 F = np.float32
@@ -56,6 +57,25 @@ def test_a_group_is_summed_pixel_by_pixel():
     x = np.random.default_rng(0).normal(3, 2, (1, 6, 50)).astype(F)
     rows = [stated_norm(group.T.ravel()).reshape(50, 3).T for group in np.split(x[0], 2)]
     judge.assert_same_bytes(normalized(x, "group_norm(x, one, zero, groups=2)"), np.concatenate(rows)[None])
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("i8", 0.05), ("u8", 3e-4), ("i8", 1e-25)])
+def test_a_group_norm_of_bytes_is_as_close_as_one_of_floats(dtype, scale, device):
+    """One group is nearly constant and one is constant. At the last scale, eps has no f32 in its units."""
+    stored = np.random.default_rng(0).integers(0, 128, (2, 6, 37, 41))
+    stored[0, :2], stored[0, 0, 0, 0], stored[1, 4:] = 127, 126, 90
+    text = f"""opgraph 1
+    graph g() {{
+      input x: {dtype}[2, 6, 37, 41](scale={scale}, zero_point=9)
+      param one: f32[6]
+      output y = group_norm(x, one, one, groups=3) |> sub(1)
+    }}"""
+    plan = opgraph.compile(opgraph.parse(text), {"one": np.ones(6, F)})
+    assert len(plan.steps) == 1 + (scale < 1e-20)
+    y = runtime.Engine(plan, device, tune=False)({"x": stored.astype(DTYPES[dtype])})["y"]
+    real = (stored.reshape(2, 3, -1) - 9) * float(F(scale))
+    exact = (real - real.mean(2, keepdims=True)) / np.sqrt(real.var(2, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(y.reshape(exact.shape), exact, rtol=1e-6, atol=3e-7)
 
 
 def test_a_large_mean_costs_nothing_and_equal_values_give_zeros(device):

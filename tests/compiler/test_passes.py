@@ -21,6 +21,7 @@ from opgraph.passes.fold_batch_norm import fold_batch_norm
 from opgraph.passes.fold_constants import fold_constants
 from opgraph.passes.fold_pad import fold_pad
 from opgraph.passes.hoist_relu import hoist_relu
+from opgraph.passes.hoist_transposes import hoist_transposes
 from opgraph.passes.prune import prune
 from opgraph.passes.sign_bytes import sign_bytes
 from opgraph.passes.widen_operands import widen_operands
@@ -193,6 +194,13 @@ def test_a_relu_moves_ahead_of_a_rounding_that_nothing_else_reads(rounding):
     op = rounding.partition("(")[0]
     assert ops(rewritten(hoist_relu, body)) == f"relu {op}"
     assert ops(rewritten(hoist_relu, f"{body}\noutput q")) == f"{op} relu"
+
+
+def test_a_transpose_moves_ahead_of_a_norm_whose_axis_it_makes_the_last():
+    body = "input x: f32[2, 6, 3, 5]\nparam g: f32[6]\nn = layer_norm(x, g, g, axis=1)\noutput y = "
+    assert ops(rewritten(hoist_transposes, body + "transpose(n, [0, 2, 3, 1])")) == "transpose layer_norm"
+    for kept in ("transpose(n, [0, 2, 1, 3])", "transpose(n, [0, 2, 3, 1])\noutput n"):
+        assert ops(rewritten(hoist_transposes, body + kept)) == "layer_norm transpose"
 
 
 GRID = "requantize(scale=0.03125, zero_point=-100)"

@@ -57,7 +57,9 @@ def launches(plan, target):
 def plans():
     cases = [*map(problems.quantized, problems.SEEDS), *map(float_problems.inexact, float_problems.SEEDS)]
     rarer = [
-        case.plan() for case in ranged_cases.CASES.values() if re.search("cumsum|nms|gate = ", case.body)
+        case.plan()
+        for case in ranged_cases.CASES.values()
+        if re.search("cumsum|nms|gate = |group_norm", case.body)
     ]
     attentions = [opgraph.compile(case.graph()) for case in attention_cases.CASES]
     rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))

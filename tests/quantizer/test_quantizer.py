@@ -76,6 +76,7 @@ GRAPHS = {
     "relu after a pool": IMAGE + "output y = conv(x, w) |> max_pool(window=2) |> relu |> conv(v)",
     "squeeze and excite": IMAGE + """h = conv(x, w) |> hard_swish; param u: f32[4, 4, 1, 1]
         output y = mul(h, global_avg_pool(h) |> conv(v) |> sigmoid) |> conv(u)""",
+    "group norm": IMAGE + "output y = conv(x, w) |> group_norm(b, b, groups=2) |> silu |> conv(v)",
     "transposed conv": IMAGE + "output y = conv(x, v) |> relu |> conv_transpose(w, stride=2) |> bias(b)",
     "grouped 1-D": """input x: f32[N, 6, 600]; param w: f32[6, 1, 5]; param v: f32[4, 3, 3]
         h = conv(x, w, groups=6, pad=same) |> relu; param u: f32[2, 4, 1]
@@ -347,3 +348,8 @@ def test_random_float_graphs_keep_their_outputs(seed):
     got = runtime.Engine(plan, "cpu")(inputs)
     for output, expected in meaning(graph, inputs).items():
         assert relative_error(got[output], expected) < 0.06, f"{output} of\n{syntax.to_text(graph)}"
+
+
+def test_a_group_norm_between_convs_reads_and_writes_bytes():
+    plan = opgraph.compile(quantized(bound(GRAPHS["group norm"])))
+    assert [plan.tensors[step.result].dtype for step in plan.steps] == ["i8", "i8", "i8", "f32"]

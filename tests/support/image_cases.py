@@ -44,6 +44,12 @@ gate = matmul(h, up) |> hard_sigmoid |> reshape(shape=[11, 70, 1, 1])
 output y = mul(x, gate) |> requantize(scale=0.012)
 output squeezed = relu(m)"""
 
+
+def group_normed(n, c, h, w, groups, after="smooth"):
+    vectors = f"param g: f32[{c}]\nparam b: f32[{c}]\n"
+    return image(n, c, h, w) + vectors + f"output y = group_norm(x, g, b, groups={groups}) |> {after}"
+
+
 VOLUME = "input x: i8[2, 24, 5, 9, 10](scale=0.02, zero_point=3)\noutput y = "
 
 # Each with a pattern for the names of the candidates that must run it.
@@ -72,6 +78,8 @@ CASES = {
     "global mean, in chunks": ("global_pool", pooled(1, 40, 70, 61, "mean(axes=[2, 3], keep=false)")),
     "global maximum": ("global_pool", pooled(2, 72, 50, 50, "max_pool(window=50)")),
     "global maximum of floats": ("global_pool", pooled(1, 44, 50, 50, "max_pool(window=50)", "f16")),
+    "group norm": ("group_moments", group_normed(3, 40, 9, 11, 4)),
+    "instance norm, large": ("group_moments", group_normed(1, 6, 190, 181, 6, "add(x) |> cast(f16)")),
     "average": ("sliding_pool", pooled(2, 40, 17, 15, "avg_pool(window=3, stride=1, pad=1)")),
     "average, counting padding": (
         "sliding_pool",

@@ -213,7 +213,11 @@ CASES = {
         TOKENS,
         "rows",
     ),
-    "group norm": of_image("param g: f32[16]\noutput y = group_norm(x, g, g, groups=2)"),
+    "group norm": of_image(
+        """param g: f32[16]
+        output y = group_norm(x, g, g, groups=2)
+        output z = cast(x, f16) |> group_norm(g, g, groups=4)"""
+    ),
     "float products": of_tokens(
         """param w: f16[24, 32]
         a = linear(x, w) |> cast(f16)

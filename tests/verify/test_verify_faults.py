@@ -86,6 +86,12 @@ PASS_FAULTS = {
         "input x: f32[N, 5, 8]; a = attention(x, x, x, heads=2); output y = slice(a, [0], [1], axes=[1])",
         with_node("x.kept", attributes={"start": (1,), "stop": (2,), "axes": (1,)}),
     ),
+    "an axis": (
+        "hoist_transposes",
+        """input x: f32[N, 6, 6]; param g: f32[6]; n = layer_norm(x, g, g, axis=1)
+        output y = transpose(n, order=[0, 2, 1])""",
+        with_node("y", attributes={"axis": 1}),
+    ),
     "joined weights": (
         "join_siblings",
         """input x: f32[N, 8]; param a: f32[8, 8]; param b: f32[8, 8]; y = linear(x, a); z = linear(x, b)

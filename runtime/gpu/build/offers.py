@@ -38,6 +38,7 @@ from runtime.gpu.cuda import (
     depthwise_tiles,
     excite,
     global_pools,
+    group_norms,
     hopper_chain,
     hopper_conv,
     hopper_matmul,
@@ -135,6 +136,12 @@ def _plain_product(problem: Problem, _: Target) -> Offer:
     return Offer("cuda", kernel.__name__, partial(kernel, problem))
 
 
+def _norm(problem: Problem, target: Target) -> Offer:
+    if isinstance(head := problem.step.head, Norm) and head.integer:
+        return Offer("cuda", "group_moments", partial(group_norms.launches, problem, head, target))
+    return Offer("cuda", "normalize", partial(norms.norm, problem))
+
+
 def _blockwise(problem: Problem, _: Target) -> Offer:
     return Offer("cuda", "blockwise", partial(norms.blockwise, problem))
 
@@ -149,7 +156,7 @@ BASELINES: dict[type[Head], Callable[[Problem, Target], Offer]] = {
     Product: _plain_product,
     Pool: lambda problem, target: Offer("cuda", "pool", partial(reductions.pool, problem, target)),
     Softmax: lambda problem, _: Offer("cuda", "softmax", partial(reductions.softmax, problem)),
-    Norm: lambda problem, _: Offer("cuda", "normalize", partial(norms.norm, problem)),
+    Norm: _norm,
     BlockScales: _blockwise,
     Rescale: _blockwise,
     Attention: lambda problem, _: Offer("cuda", "attention", partial(attention.plain, problem)),

@@ -82,8 +82,8 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
     if not takes_all(problems):
         return
     expand, conv = problems[0] if len(problems) > 1 else None, problems[-1]
-    # Where several steps read the result, the likely winner is a longer span with a squeeze-and-excite.
-    for tiling in ranked(expand, conv, target)[: 1 if conv.uses > 1 else None]:
+    # Where several steps read its bytes, the likely winner is a longer span with a squeeze-and-excite.
+    for tiling in ranked(expand, conv, target)[: 1 if conv.uses > 1 and conv.result.itemsize == 1 else None]:
         yield Offer("cuda", name(tiling), partial(launches, expand, conv, tiling, target))
 
 

@@ -14,7 +14,8 @@ from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.views import round_up
 
 _REGISTERS, _MAX_THREADS = 1 << 16, 2048  # of a multiprocessor
-_MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS = 120, 64
+_MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS = 120, 104
+_WIDTHS = (16, 32, 48, 64, 80, 96, 128)
 _SPARE_REGISTERS = 36  # of a thread, for addresses and the formula
 _SETUP_INSTRUCTIONS = 130  # of a warp
 _BLOCK_CYCLES = 2500  # that a block spends waiting for memory and at barriers
@@ -140,7 +141,7 @@ class Tiling:
     @cached_property
     def filter_tiles(self) -> int:
         """How many sets of 16 filters a warp keeps."""
-        most = min(_MAX_FILTER_REGISTERS // max(2 * self.shape.pieces, 1), 3)
+        most = max(_filter_tiles(self.shape), 1)
         return max(n for n in range(1, most + 1) if self.width % (16 * n) == 0)
 
     @cached_property
@@ -215,6 +216,11 @@ class Tiling:
         )
 
 
+def _filter_tiles(shape: Shape) -> int:
+    """How many sets of 16 filters fit in registers, with their sums and operands and a quad's pixels."""
+    return min((_MAX_FILTER_REGISTERS - 2 * shape.pieces) // (2 * shape.pieces + 12), 5)
+
+
 def _strips(shape: Shape) -> Iterator[Strip]:
     height = shape.down.outputs
     for rows in sorted({ceil_div(height, ceil_div(height, most)) for most in (2, 4, 8)}):
@@ -235,28 +241,25 @@ def _shares(count: int, most: tuple[int, ...]) -> list[int]:
     return sorted({ceil_div(count, ceil_div(count, each)) for each in most})
 
 
-@functools.lru_cache(maxsize=256)
-def tilings(shape: Shape, target: Target) -> list[Tiling]:
-    """The likely fastest first, and only the best of each width and strip."""
-    if 2 * shape.pieces > _MAX_FILTER_REGISTERS:
-        return []
-    best = []
-    widths = [
-        w
-        for w in (16, 32, 48, 64, 96, 128)
-        if round_up(shape.channels, w) <= round_up(shape.channels, 16) * 1.15
-    ]
+def _fitting(shape: Shape, target: Target) -> Iterator[Tiling]:
+    widths = [w for w in _WIDTHS if round_up(shape.channels, w) <= round_up(shape.channels, 16) * 1.15]
     for strip, width in itertools.product(_strips(shape), widths):
         down, across = ceil_div(shape.down.outputs, strip.rows), ceil_div(shape.across.outputs, strip.columns)
-        found = []
         for bands, strips in itertools.product(_shares(down, (1, 2, 4, 8)), _shares(across, (4, 8, 16, 64))):
-            whole = bands == down and strips == across
-            for images, warps in itertools.product(
-                _shares(shape.batch, (1, 2, 4) if whole else (1,)), (4, 6, 7, 8)
-            ):
+            counts = _shares(shape.batch, (1, 2, 4) if (bands, strips) == (down, across) else (1,))
+            for images, warps in itertools.product(counts, (4, 6, 7, 8)):
                 tiling = Tiling(shape, strip, width, images, bands, strips, warps)
                 is_even = not shape.pieces or warps % (width // (16 * tiling.filter_tiles)) == 0
                 if is_even and tiling.resident(target):
-                    found.append((tiling.cycles(target), tiling))
-        best += sorted(found, key=lambda pair: pair[0])[:1]
-    return [tiling for _, tiling in sorted(best, key=lambda pair: pair[0])]
+                    yield tiling
+
+
+@functools.lru_cache(maxsize=256)
+def tilings(shape: Shape, target: Target) -> list[Tiling]:
+    """The likely fastest first, and only the best of each width and strip."""
+    if _filter_tiles(shape) < 1:
+        return []
+    best: dict[tuple[Strip, int], Tiling] = {}
+    for tiling in sorted(_fitting(shape, target), key=lambda tiling: tiling.cycles(target)):
+        best.setdefault((tiling.strip, tiling.width), tiling)
+    return list(best.values())

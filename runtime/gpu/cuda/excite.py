@@ -44,9 +44,7 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
         rest = partial(_excite, layers, target)
     name = "excite" if after else "global_pool"
     if not before:
-        chunked = Offer(
-            "cuda", "global_pool + excite", partial(global_pools.in_chunks, pool, target, rest, always=True)
-        )
+        chunked = Offer("cuda", "global_pool + excite", partial(_after_chunks, pool, rest, target))
         direct = Offer("cuda", name, partial(rest, pool))
         yield from (direct, chunked)[:: 1 if _is_small(pool, target) else -1]
     elif _adds_up(before, problems[place]):
@@ -71,6 +69,11 @@ def _adds_up(convs: Sequence[Problem], pool: Problem) -> bool:
         and head.axes in (None, tuple(range(2, conv.result.rank)))
         and conv.result.strides[1] == 1
     )
+
+
+def _after_chunks(pool: GlobalPool, rest: Rest, target: Target) -> list[Launch]:
+    launch, totals = global_pools.in_chunks(pool, target)
+    return [launch, *rest(totals)]
 
 
 def _after_convs(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,12 +14,13 @@ from runtime.gpu.cuda.runs import with_spare
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
 from runtime.gpu.problem.varying import upper, varies
-from runtime.gpu.problem.views import View, allocate, is_long, merged_axes, row_major
+from runtime.gpu.problem.views import View, allocate, is_long, merged_axes, round_up, row_major
 
 _THREADS, _MAX_SPLIT, _LOADS_AT_ONCE = 256, 64, 8
 _BUSY_THREADS = 1024  # to a multiprocessor
 _ROW_BYTES = 512  # that a block reads of each pixel, at most
 _LONGEST_WALK = 32  # of a thread, in pixels, before a second launch costs less
+_LONGEST_CHUNK = 1 << 15  # pixels, whose squares must add up to less than 2^31
 _FEWEST_PIXELS = 16
 
 
@@ -27,7 +28,8 @@ _FEWEST_PIXELS = 16
 class GlobalPool:
     """The step with its result as [image, 1, channel], and `x` as [image, pixel…, channel].
 
-    `x` may instead hold the totals of parts of each image, which has `count` pixels of `dtype` in all.
+    `x` may instead hold the totals of parts of each image, which has `count` pixels of `dtype` in all. With
+    `squares`, a total is as `Moments` in `kernels/totals.cuh` has it.
     """
 
     problem: Problem
@@ -35,6 +37,7 @@ class GlobalPool:
     x: View
     count: int
     dtype: str
+    squares: bool = False
 
     @property
     def pixels(self) -> int:
@@ -44,6 +47,8 @@ class GlobalPool:
     def total_dtype(self) -> str:
         if self.dtype not in INTEGERS:
             return "f32"
+        if self.squares:
+            return "i64"
         return (
             "i64"
             if self.head.kind == "mean" and (self.dtype == "i32" or upper(self.count) > 1 << 23)
@@ -80,13 +85,16 @@ def as_global(problem: Problem) -> GlobalPool | None:
         return view.strided((shape[0], 1, shape[1]), (strides[0] * is_long(shape[0]), 0, strides[1]))
 
     order = [axis for axis in x.order if axis in axes]
-    pixels = merged_axes([x.strided([x.shape[a] for a in order], [x.strides[a] for a in order])]) or [
-        (1, (0,))
-    ]
-    (images, _, channels), rows = in_rows(x).shape, in_rows(x).strides
-    image = x.strided((images, *(n for n, _ in pixels), channels), (rows[0], *(s for _, (s,) in pixels), 1))
-    count = math.prod(n for n, _ in pixels)
-    return GlobalPool(problem.reshape_outputs(in_rows), head, image, count, x.dtype)
+    return of_pixels(problem.reshape_outputs(in_rows), head, in_rows(x), x, order)
+
+
+def of_pixels(problem: Problem, head: Pool, rows: View, x: View, axes: Sequence[int]) -> GlobalPool:
+    """The pool over `axes` of `x`, whose images and channels are the first and last axes of `rows`."""
+    spatial = x.strided([x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
+    pixels = merged_axes([spatial]) or [(1, (0,))]
+    shape = (rows.shape[0], *(size for size, _ in pixels), rows.shape[-1])
+    image = x.strided(shape, (rows.strides[0], *(stride for _, (stride,) in pixels), rows.strides[-1]))
+    return GlobalPool(problem, head, image, spatial.size, x.dtype)
 
 
 def _has_one_plain_window(problem: Problem, head: Pool) -> bool:
@@ -98,25 +106,37 @@ def _has_one_plain_window(problem: Problem, head: Pool) -> bool:
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer]:
     if (pool := as_global(problem)) and problem.tuned(pool.count) >= _FEWEST_PIXELS:
-        yield Offer("cuda", "global_pool", partial(in_chunks, pool, target, partial(finished, target=target)))
+        yield Offer("cuda", "global_pool", partial(_launches, pool, target))
 
 
-def in_chunks(
-    pool: GlobalPool, target: Target, rest: Callable[[GlobalPool], list[Launch]], *, always: bool = False
-) -> list[Launch]:
-    """`rest` pools what is left after a launch that totals chunks, which is made if the images are few."""
+def _launches(pool: GlobalPool, target: Target) -> list[Launch]:
+    walk = ceil_div(pool.problem.tuned(pool.pixels), _sharing(pool, target).split)
+    if walk <= _LONGEST_WALK or _chunks(pool, target) == 1:
+        return finished(pool, target)
+    launch, totals = in_chunks(pool, target)
+    return [launch, *finished(totals, target)]
+
+
+def _chunks(pool: GlobalPool, target: Target) -> int:
+    """How many blocks should share an image, to fill the GPU."""
     tuned, sharing = pool.problem.tuned, _sharing(pool, target)
     threads = tuned(math.prod(_blocks(pool, sharing, 1))) * _THREADS
-    walk = ceil_div(tuned(pool.pixels), sharing.split)
-    chunks = min(target.multiprocessors * _BUSY_THREADS // threads, ceil_div(walk, _LOADS_AT_ONCE))
-    if not always and (chunks < 2 or walk <= _LONGEST_WALK):
-        return rest(pool)
-    chunk = ceil_div(walk, max(chunks, 1)) * sharing.split
+    most = ceil_div(tuned(pool.pixels), sharing.split * _LOADS_AT_ONCE)
+    return max(min(target.multiprocessors * _BUSY_THREADS // threads, most), 1)
+
+
+def in_chunks(pool: GlobalPool, target: Target) -> tuple[Launch, GlobalPool]:
+    """A launch that totals chunks of each image, and the pool of those totals."""
+    sharing = _sharing(pool, target)
+    chunk = min(
+        round_up(ceil_div(pool.problem.tuned(pool.pixels), _chunks(pool, target)), sharing.split),
+        _LONGEST_CHUNK,
+    )
     images, channels = pool.x.shape[0], pool.x.shape[-1]
     shape, room = (images, ceil_div(pool.pixels, chunk), channels), ((0, 0), (0, 0), (0, -channels % 4))
     totals = allocate("totals", pool.total_dtype, shape, row_major(3), room)
     first = replace(pool, problem=replace(pool.problem.without_formula(), result=totals))
-    return [_launch(first, sharing, chunk, is_partial=True), *rest(replace(pool, x=totals))]
+    return _launch(first, sharing, chunk, is_partial=True), replace(pool, x=totals)
 
 
 def finished(pool: GlobalPool, target: Target) -> list[Launch]:
@@ -127,7 +147,7 @@ def _sharing(pool: GlobalPool, target: Target) -> Sharing:
     """As many channels to a block as leave enough blocks, and then as many images as it has threads for."""
     x, tuned = pool.x, pool.problem.tuned
     run, images = 16 // x.itemsize, tuned(x.shape[0])
-    runs, most = ceil_div(x.shape[-1], run), _ROW_BYTES // 16
+    runs, most = ceil_div(tuned(x.shape[-1]), run), _ROW_BYTES // 16
     wanted = min(ceil_div(tuned(pool.pixels), _LOADS_AT_ONCE), _MAX_SPLIT)
     while (
         most > 4 and most * wanted > _THREADS and images * ceil_div(runs, most) < 4 * target.multiprocessors
@@ -154,7 +174,7 @@ def declare(source: KernelSource, pool: GlobalPool, sharing: Sharing, chunk: int
     source.sizes(Images=x.shape[0], Pixels=x.shape[1:-1], ReadChannels=x.shape[-1], Count=pool.count)
     source.define(IMAGES=sharing.images, LANES=sharing.lanes, RUN=sharing.run, SPLIT=sharing.split)
     source.define(IS_MAX=pool.head.kind == "max", IS_WIDE=pool.total_dtype == "i64", OFFSET=pool.head.offset)
-    source.define(MOST_STEPS=upper(ceil_div(chunk, sharing.split)))
+    source.define(SQUARES=pool.squares, MOST_STEPS=upper(ceil_div(chunk, sharing.split)))
 
 
 def _launch(pool: GlobalPool, sharing: Sharing, chunk: int, *, is_partial: bool) -> Launch:

@@ -8,7 +8,7 @@
 #include "totals.cuh"
 
 struct ImageTotals {
-    using Each = Totals<X::Element, RUN, IS_MAX, MOST_STEPS>;
+    using Each = Either<SQUARES, Moments<X::Element, RUN>, Totals<X::Element, RUN, IS_MAX, MOST_STEPS>>;
     using Value = Either<IS_WIDE, i64, Either<IS_INTEGER<X::Element>, int, float>>;
     static constexpr int ITEMS = IMAGES * LANES, AT_ONCE = minimum(MOST_STEPS, 8);
     alignas(16) Value parts[SPLIT][ITEMS * RUN];
@@ -31,7 +31,7 @@ struct ImageTotals {
                     runs[i] = X::load<RUN>(args, at, pixel + i * SPLIT < last ? count : 0);
                 }
                 UNROLL for (int i = 0; i < AT_ONCE; i++)
-                    if (pixel + i * SPLIT < last) totals.take(Each::of(runs[i])), terms++;
+                    if (pixel + i * SPLIT < last) totals.take(runs[i]), terms++;
             }
             UNROLL for (int i = 0; i < RUN; i++) parts[part][item * RUN + i] = totals.template get<Value>(i, terms);
         }

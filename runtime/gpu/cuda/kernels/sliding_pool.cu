@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sliding_pool(const __grid_
             auto run = nothing;
             if (deep.has(deep.pixel(i / ACROSS)) && down.has(down.first + y) && across.has(across.pixel(i % ACROSS)))
                 run = X::load_from<RUN>(args, origin + X::Strides::dot(args, step), run_length<RUN, ReadChannels>(args, at[4]));
-            if (i) line.take(Pooled::of(run));
+            if (i) line.take(run);
             else line = Pooled::of(run);
         }
         UNROLL for (int row = 0; row < ROWS; row++) {

@@ -46,6 +46,8 @@ template <class T, int N, bool IS_MAX, i64 MOST> struct Totals {
         }
     }
 
+    DEVICE void take(const Pack<T, N>& run) { take(of(run)); }
+
     // Paired maxima, as they are stored.
     DEVICE Pack<T, N> largest() const {
         Pack<T, N> run;
@@ -66,4 +68,20 @@ template <class T, int N, bool IS_MAX, i64 MOST> struct Totals {
             else return (int)__byte_perm(pair, 0, half) - excess;
         }
     }
+};
+
+// N sums of up to 2^15 bytes, and of their squares. `get` gives both, as 2^32 × the squares + the sum.
+template <class T, int N> struct Moments {
+    int sums[N], squares[N];
+
+    static DEVICE Moments none() { return {}; }
+
+    DEVICE void take(const Pack<T, N>& run) {
+        UNROLL for (int i = 0; i < N; i++) {
+            const int x = run.template get<int>(i);
+            sums[i] += x, squares[i] += x * x;
+        }
+    }
+
+    template <class V> DEVICE V get(int i, i64) const { return ((V)squares[i] << 32) + sums[i]; }
 };
