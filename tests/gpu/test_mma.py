@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hopper_cases import UNIT
+from hopper_cases import UNIT, separable, stem
 from mma_cases import CASES
 from networks import assert_as_on_cpu, compiled, inputs_for
 
@@ -41,3 +41,19 @@ def test_a_tiling_gives_the_cpus_result(name, kernel, monkeypatch):
             each["y"].astype(np.float64) for each in (outputs, runtime.execute(plan, inputs, "cpu"))
         )
         assert np.linalg.norm(got - expected) <= 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "body"),
+    [
+        ("separable", separable(3, 24, 13, 31, 139, 24)),
+        ("separable", separable(1, 75, 9, 11, None, 40, stride=2)),
+        ("stem", stem(2, 3, 36, 43, 64, 7)),
+    ],
+    ids=["separable", "separable, of two", "stem"],
+)
+def test_kernels_that_span_layers_need_nothing_of_hoppers(kernel, body):
+    plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
+    inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, hopper=False)
+    assert [placement.kernel.split()[0] for placement in engine.explain()] == [kernel]
+    assert_as_on_cpu(plan, inputs, engine(inputs))

@@ -90,20 +90,20 @@ CASES = {
     "chain": ("hopper_chain", bottleneck(12, 55, 57, 64, 256, 64)),
     "chain, few tiles": ("hopper_chain", bottleneck(2, 15, 17, 64, 256, 64)),
     "chain, ragged": ("hopper_chain", bottleneck(3, 13, 11, 144, 192, 48, stride=2)),
-    "separable": ("hopper_separable", separable(3, 32, 28, 28, 192, 32)),
-    "separable, ragged": ("hopper_separable", separable(3, 24, 13, 31, 139, 24)),
-    "separable, strided": ("hopper_separable", separable(2, 16, 30, 56, 96, 70, stride=2)),
-    "separable, uneven": ("hopper_separable", separable(5, 40, 14, 18, 48, 9, stride=2, pad="same")),
-    "separable, of two": ("hopper_separable", separable(2, 32, 20, 30, None, 16)),
-    "separable, of two, ragged": ("hopper_separable", separable(1, 75, 9, 11, None, 40, stride=2)),
-    "separable, unpadded": ("hopper_separable", separable(2, 64, 9, 17, 384, 48, pad="0")),
+    "separable": ("separable", separable(3, 32, 28, 28, 192, 32)),
+    "separable, ragged": ("separable", separable(3, 24, 13, 31, 139, 24)),
+    "separable, strided": ("separable", separable(2, 16, 30, 56, 96, 70, stride=2)),
+    "separable, uneven": ("separable", separable(5, 40, 14, 18, 48, 9, stride=2, pad="same")),
+    "separable, of two": ("separable", separable(2, 32, 20, 30, None, 16)),
+    "separable, of two, ragged": ("separable", separable(1, 75, 9, 11, None, 40, stride=2)),
+    "separable, unpadded": ("separable", separable(2, 64, 9, 17, 384, 48, pad="0")),
     "joined chain, ragged": (
         "hopper_chain",
         rounded_before_each_sum(bottleneck(3, 13, 11, 144, 192, 48, stride=2)),
     ),
     "joined conv, ragged": ("hopper_conv", rounded_before_each_sum(bottleneck(2, 9, 7, 40, 72, 24))),
     "joined separable, ragged": (
-        "hopper_separable",
+        "separable",
         followed(rounded_before_each_sum(separable(3, 24, 13, 31, 139, 24))),
     ),
     **{
@@ -112,11 +112,11 @@ CASES = {
         for name, kernel, body in (
             ("matrix", "hopper_conv matrix", conv(3, 24, 13, 11, 136)),
             ("chain", "hopper_chain", bottleneck(2, 15, 17, 64, 256, 64)),
-            ("separable", "hopper_separable", separable(3, 24, 13, 31, 139, 24)),
+            ("separable", "separable", separable(3, 24, 13, 31, 139, 24)),
         )
     },
     "separable, strided, spelt_out": (
-        "hopper_separable",
+        "separable",
         activated_by("spelt_out", separable(2, 16, 30, 56, 96, 70, stride=2)),
     ),
     "joined conv, spelt_out": (

@@ -42,7 +42,6 @@ from runtime.gpu.cuda import (
     hopper_chain,
     hopper_conv,
     hopper_matmul,
-    hopper_separable,
     hopper_stem,
     indexing,
     mma_family,
@@ -56,6 +55,7 @@ from runtime.gpu.cuda import (
     reductions,
     resampling,
     rows,
+    separable,
     sliding_pools,
     stem,
     sums,
@@ -321,7 +321,7 @@ def _chain(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Off
 
 def _separable(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     if len(joined := with_epilogues_joined(problems)) in (2, 3) and all(map(_feeds_only, joined, joined[1:])):
-        yield from hopper_separable.offers(joined, target)
+        yield from separable.offers(joined, target)
 
 
 def _expanded_depthwise(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
@@ -372,7 +372,7 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "product + pool": _product_and_pool,
     "quantized product": _product_and_scales,
     "hopper_chain": _chain,
-    "hopper_separable": _separable,
+    "separable": _separable,
     "depthwise_tiles": _expanded_depthwise,
     "excite": lambda problems, target, _: excite.offers(problems, target),
     "pool": _pool,

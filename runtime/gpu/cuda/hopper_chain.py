@@ -27,7 +27,7 @@ class _Chain:
 
 
 def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer | Refusal]:
-    if not all(wgmma.is_pixelwise(problem, target) for problem in problems):
+    if not wgmma.is_byte_product(problems[0], target) or not all(map(wgmma.is_pixelwise, problems)):
         return
     if not all(is_arranged(problem.sources[0], channels_last(4)) for problem in problems):
         return

@@ -70,9 +70,9 @@ def require_constant_weights(problem: Problem) -> None:
         raise Unfit("x is empty, or has too many rows")
 
 
-def is_pixelwise(problem: Problem, target: Target) -> bool:
+def is_pixelwise(problem: Problem) -> bool:
     """An int8 1×1 conv in 2-D with no padding, whose per-channel operands are constant."""
-    if not is_byte_product(problem, target):
+    if not isinstance(problem.step.head, Product):
         return False
     try:
         require_plain(problem)

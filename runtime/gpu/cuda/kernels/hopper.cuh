@@ -133,10 +133,17 @@ template <bool TRANS> DEVICE void ldmatrix(u32* to, const void* row) {
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
 }
 
-// The reverse of a TRANS load, for two matrices.
+// The reverse of a TRANS load, for two matrices whose 16 rows are adjacent. Lanes 0 to 15, and again the rest, name them.
 DEVICE void stmatrix_trans(void* row, u32 first, u32 second) {
+#if __CUDA_ARCH__ < 900
+    u32* word = (u32*)row - threadIdx.x % 16 * 4 + threadIdx.x % 32;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(first));
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(second));
+    word[0] = first, word[32] = second;
+#else
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};"
                  ::"r"(shared_address(row)), "r"(first), "r"(second) : "memory");
+#endif
 }
 
 template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

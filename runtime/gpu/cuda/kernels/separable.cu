@@ -179,7 +179,7 @@ DEVICE void project(const Args& args, const Shared& shared, int buffer, int top)
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) hopper_separable(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) separable(const __grid_constant__ Args args) {
     Shared& shared = shared_memory<Shared>();
     for (int i = threadIdx.x; i < sizeof(shared.weights) / 16; i += THREADS)
         cp_async_16(shared.weights + i, (const Piece*)args.pointers[0] + i);

@@ -1,4 +1,4 @@
-"""Finds the depthwise convs, with their 1×1 neighbours, that `kernels/hopper_separable.cu` takes."""
+"""Finds the depthwise convs, with their 1×1 neighbours, that `kernels/separable.cu` takes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from opgraph.sizes import ceil_div
+from opgraph.steps import Product
 from runtime.gpu.cuda import depthwise, wgmma
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.cuda.staging import arranged
@@ -33,21 +34,21 @@ class _Tiling:
 def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer | Refusal]:
     """Each of `problems` is read only by the next."""
     *before, middle, last = problems
-    if not _is_small_depthwise(middle, target) or not all(_is_plain(p, target) for p in (*before, last)):
+    if not _is_small_depthwise(middle) or not all(map(_is_plain, (*before, last))):
         return
     if not all(map(_stays_in_registers, (*before, middle))):
         return
     for tiling in _tilings(middle, target)[:MOST_TILINGS]:
-        name = f"hopper_separable {tiling.band}x{tiling.out}"
+        name = f"separable {tiling.band}x{tiling.out}"
         yield Offer("cuda", name, partial(_launches, problems, tiling, target))
 
 
-def _is_plain(problem: Problem, target: Target) -> bool:
-    return wgmma.is_pixelwise(problem, target) and problem.sources[0].shape[2:] == problem.result.shape[2:]
+def _is_plain(problem: Problem) -> bool:
+    return wgmma.is_pixelwise(problem) and problem.sources[0].shape[2:] == problem.result.shape[2:]
 
 
-def _is_small_depthwise(problem: Problem, target: Target) -> bool:
-    if not wgmma.is_byte_product(problem, target) or not depthwise.is_depthwise(problem):
+def _is_small_depthwise(problem: Problem) -> bool:
+    if not isinstance(problem.step.head, Product) or not depthwise.is_depthwise(problem):
         return False
     head, (x, w) = problem.product, problem.sources
     assert head.slide
@@ -134,7 +135,7 @@ def _launches(problems: Sequence[Problem], tiling: _Tiling, target: Target) -> l
     def words(taps: np.ndarray) -> np.ndarray:
         return np.pad(taps[:, 0], ((0, -wide % 16), (0, 0), (0, 1)))
 
-    source = KernelSource("hopper_separable")
+    source = KernelSource("separable")
     matrix = _padded(last.sources[1], columns, depth)
     source.tensor("Weights", repacked(matrix, f"fragments {width}", [matrix.size], fragments))
     source.tensor("Taps", repacked(middle.sources[1], "words", [16 * warps * 12], words))
