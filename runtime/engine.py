@@ -14,12 +14,15 @@ from opgraph.plan import Plan
 from runtime.cache import Recent
 from runtime.device import resolve
 from runtime.options import BACKENDS, Options, Placement
-from runtime.ports import check_names, is_array, named
+from runtime.ports import Launcher, check_names, is_array, named
 from runtime.sizes import as_ranges, checked_sizes
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from runtime.gpu.executor import GpuExecutor
     from runtime.host import HostExecutor
+    from runtime.overlaps import Footprint
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -110,6 +113,17 @@ class Engine:
     def explain(self) -> list[Placement]:
         """What runs each step at `plan.dims`, in order, and why the other candidates were rejected."""
         return self._executor.explain()
+
+
+def launcher(engine: Engine, arrays: Sequence[tuple[np.dtype, Footprint]], device: int) -> Launcher:
+    """Checks a call once, for a front end that would otherwise hand over each array through DLPack.
+
+    `arrays` are the inputs and then the outputs, on the GPU `device`. The launcher checks nothing. Its
+    arrays must have the same layouts and the same addresses modulo 16, and its outputs must share no memory.
+    """
+    if not hasattr(engine._executor, "launcher"):
+        raise Error("the inputs are on the GPU, but the engine is on the CPU")
+    return engine._executor.launcher(arrays, device)
 
 
 def _one_ahead(start: Callable[[T], Callable[[], R]], items: Iterable[T]) -> Iterator[R]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from opgraph.sizes import concrete, evaluate, show
 from opgraph.steps import Move
 from opgraph.types import DTYPES, as_numpy
 from runtime.overlaps import footprint, overlapping
+
+Launcher: TypeAlias = Callable[[list[int], int], None]  # takes each port's address, and a stream's handle
 
 
 def named(ports: Sequence[Port], given: Any) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from opgraph.errors import Error, did_you_mean
@@ -15,7 +16,9 @@ from opgraph.sizes import concrete
 from opgraph.tracing.calls import Call
 from opgraph.tracing.trace import Trace
 from opgraph.types import DTYPES, NUMPY_NAMES
-from runtime import Engine
+from runtime.engine import Engine, launcher
+from runtime.overlaps import Footprint
+from runtime.ports import Launcher
 
 MAX_ROUTES = 4096
 MAX_VARIANTS = 8  # as many as Dynamo makes of one function
@@ -31,21 +34,38 @@ class Route:
     inputs: tuple[tuple[str, int], ...]  # each input's name, and its place among the caller's tensors
     outputs: tuple[tuple[str, tuple[int, ...], tuple[int, ...], Any], ...]  # name, shape, strides and dtype
     is_on_gpu: bool
+    launchers: dict[Any, Launcher] = field(default_factory=dict)  # by the inputs' strides and alignment
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         device = self.device
-        out = {
-            name: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for name, shape, strides, dtype in self.outputs
-        }
-        if self.is_on_gpu:
-            inputs = {name: _detached(tensors[place]) for name, place in self.inputs}
-            # The stream's handle spares making a Stream.
-            self.engine(inputs, out, torch._C._cuda_getCurrentRawStream(device.index))
-        else:
-            inputs = {name: _array(tensors[place]) for name, place in self.inputs}
-            self.engine(inputs, {name: _array(tensor) for name, tensor in out.items()})
-        return list(out.values())
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for _, shape, strides, dtype in self.outputs
+        ]
+        if not self.is_on_gpu:
+            out = {name: _array(tensor) for (name, *_), tensor in zip(self.outputs, outputs, strict=True)}
+            self.engine({name: _array(tensors[place]) for name, place in self.inputs}, out)
+            return outputs
+        pointers, layouts = [], list[Any]()
+        for _, place in self.inputs:
+            pointers.append(pointer := tensors[place].data_ptr())
+            layouts += (tensors[place].stride(), pointer & 15 if pointer else None)
+        for tensor in outputs:
+            pointers.append(tensor.data_ptr())
+        launch = self.launchers.get(key := tuple(layouts))
+        if launch is None:
+            launch = remember(self.launchers, key, self._launcher(tensors, outputs))
+        launch(
+            pointers, torch._C._cuda_getCurrentRawStream(device.index)
+        )  # the handle spares making a Stream
+        return outputs
+
+    def _launcher(self, tensors: Sequence[Any], outputs: Sequence[Any]) -> Launcher:
+        for name, place in self.inputs:
+            if tensors[place].numel() and not tensors[place].data_ptr():
+                raise Error(f"input {name} is a {type(tensors[place]).__name__} with no memory of its own")
+        arrays = [_described(tensor) for tensor in (*(tensors[place] for _, place in self.inputs), *outputs)]
+        return launcher(self.engine, arrays, self.device.index)
 
 
 class Runner:
@@ -81,7 +101,8 @@ class Runner:
             outputs.append(
                 (port.name, shape, torch.empty_permuted(shape, axes, device="meta").stride(), dtype)
             )
-        inputs = tuple(zip(names, order, strict=True))
+        places = dict(zip(names, order, strict=True))
+        inputs = tuple((port.name, places[port.name]) for port in plan.inputs)
         return Route(self.engine, device, inputs, tuple(outputs), device.type == "cuda")
 
 
@@ -99,14 +120,15 @@ def remember(routes: dict[Any, Any], key: Any, route: Any) -> Any:
     return route
 
 
-def _detached(tensor: Any) -> Any:
-    """DLPack and NumPy refuse a tensor that has a gradient."""
-    return tensor.detach() if tensor.requires_grad else tensor
+def _described(tensor: Any) -> tuple[np.dtype, Footprint]:
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    return dtype, Footprint(tensor.data_ptr(), tuple(tensor.shape), strides, dtype.itemsize)
 
 
 def _array(tensor: Any) -> Any:
     """The same memory, for NumPy."""
-    tensor = _detached(tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     return (
         tensor.view(torch.int16).numpy().view(DTYPES["bf16"])
         if tensor.dtype is torch.bfloat16

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +19,17 @@ from opgraph.plan.indices import index_inputs
 from opgraph.sizes import concrete
 from opgraph.types import DTYPES
 from runtime import ports
+from runtime.gpu.context import Sized
 from runtime.gpu.cuda.strided_copy import strided_copy
 from runtime.gpu.device import clocks, driver
 from runtime.gpu.device.transfer import Transfer, lanes
 from runtime.gpu.problem.views import Order, are_dense, channels_last, dense_strides, order_of, row_major
 from runtime.gpu.programs import Key, Programs
 from runtime.options import Options, Placement
+from runtime.overlaps import Footprint
 
 MAX_ROUTES = 1024
+MAX_STREAMS = 32
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class GpuExecutor:
         self.input_tensors = {port.tensor for port in plan.inputs}
         self.index_inputs = index_inputs(plan)
         self.routes: dict[tuple, _Route] = {}
+        # Started calls share a stream. Threads that launched them at once would each need an arena.
+        self.starting = threading.Lock()
         with driver.OnDevice(self.device):
             self.programs = Programs(plan, sizes, options, progress)
         self.contexts, self.device_name = self.programs.contexts, self.programs.target.name
@@ -105,13 +113,34 @@ class GpuExecutor:
             outputs = self(inputs, None, None)
             return lambda: outputs
         with driver.OnDevice(self.device):
-            transfer = self._transfer(inputs, {}, *lanes(self.device))
+            transfer = self._transfer(inputs, {}, *lanes(self.device), self.starting)
 
         def finish() -> dict[str, Any]:
             with driver.OnDevice(self.device):
                 return self._collect(transfer, {})
 
         return finish
+
+    def launcher(self, arrays: Sequence[tuple[np.dtype, Footprint]], device: int) -> ports.Launcher:
+        """See `runtime.engine.launcher`."""
+
+        def wrapped(index: int, address: int) -> Any:
+            dtype, like = arrays[index]
+            return driver.wrap(
+                driver.foreign(address, spans[index], device), 0, dtype, like.shape, like.strides
+            )
+
+        spans = [like.extent(None) for _, like in arrays]
+        with driver.OnDevice(self.device):
+            route = self._route([wrapped(index, like.address) for index, (_, like) in enumerate(arrays)])
+        as_stream = functools.lru_cache(MAX_STREAMS)(driver.as_stream)
+
+        def launch(pointers: list[int], stream: int) -> None:
+            copied = {index: wrapped(index, pointers[index]) for index in route.stand_ins}
+            with driver.OnDevice(self.device):
+                self._launch(route, self.programs.find(route.program), pointers, copied, as_stream(stream))
+
+        return launch
 
     def _call(self, arrays: list[Any], given: list[Any], stream: Any) -> dict[str, Any]:
         if set(map(type, given)) != {driver.Array}:
@@ -121,24 +150,30 @@ class GpuExecutor:
                 array if array is None else self._adopted(array, port)
                 for array, port in zip(arrays, self.ports, strict=True)
             ]
-        self._run(arrays, stream)
+        self._launch(*self._prepare(arrays), arrays, stream)
         return {name: arrays[index] for name, index in self.outputs}
 
-    def _run(self, arrays: list[Any], stream: Any) -> None:
-        """Launches the program, and puts new arrays where `arrays` has None."""
+    def _prepare(self, arrays: list[Any]) -> tuple[_Route, Sized, list[int]]:
+        """Finds or builds the program, puts new arrays where `arrays` has None, and gives their pointers."""
         key = tuple(
             [
                 a if a is None else (a.shape, a.strides, a.dtype, a.data.ptr & 15, a.data.device_id)
                 for a in arrays
             ]
         )
-        route = self.routes.get(key) or self._route(key, arrays)
+        if (route := self.routes.get(key)) is None:
+            if len(self.routes) >= MAX_ROUTES:
+                self.routes.clear()
+            route = self.routes[key] = self._route(arrays)
         sized = self.programs.find(route.program)
         if len(route.fresh) < len(self.plan.outputs):
             self._check_overlaps(route, arrays)
         for index, layout in route.fresh:
             arrays[index] = driver.empty(*layout)
-        pointers = [array.data.ptr for array in arrays]
+        return route, sized, [array.data.ptr for array in arrays]
+
+    def _launch(self, route: _Route, sized: Sized, pointers: list[int], arrays: Any, stream: Any) -> None:
+        """`arrays` has, by port, at least those that have stand-ins."""
         context = self.contexts.borrow(stream, sized.loaded.program.arena.nbytes)
         try:
             copies = []
@@ -163,16 +198,25 @@ class GpuExecutor:
     def _from_host(self, arrays: list[Any], stream: Any) -> dict[str, Any]:
         given_inputs, given_out = self._by_name(arrays)
         out = {name: ports.host_out(value, name) for name, value in given_out.items()}
-        return self._collect(self._transfer(given_inputs, out, stream, stream), out)
+        return self._collect(self._transfer(given_inputs, out, stream, stream, nullcontext()), out)
 
-    def _transfer(self, given: Mapping[str, Any], out: Mapping[str, Any], copies: Any, work: Any) -> Transfer:
+    def _transfer(
+        self,
+        given: Mapping[str, Any],
+        out: Mapping[str, Any],
+        copies: Any,
+        work: Any,
+        turn: AbstractContextManager,
+    ) -> Transfer:
         plan = self.plan
         inputs = {port.name: ports.host_array(given[port.name], f"input {port.name}") for port in plan.inputs}
         ports.check_indices(self.index_inputs, inputs, ports.check_arrays(plan, inputs, out))
         ports.check_overlaps(plan, inputs, out)
 
         def run(arrays: list[Any]) -> list[Any]:
-            self._run(arrays := [*arrays, *[None] * len(plan.outputs)], work)
+            prepared = self._prepare(arrays := [*arrays, *[None] * len(plan.outputs)])
+            with turn:
+                self._launch(*prepared, arrays, work)
             return arrays[len(inputs) :]
 
         return Transfer(list(inputs.values()), run, self._copy, copies, work)
@@ -214,7 +258,7 @@ class GpuExecutor:
                 route.apart.clear()
             route.apart.add(pointers)
 
-    def _route(self, key: tuple, arrays: list[Any]) -> _Route:
+    def _route(self, arrays: list[Any]) -> _Route:
         dims = ports.check_arrays(self.plan, *self._by_name(arrays))
         logical = {}
         for index, (port, array) in enumerate(zip(self.ports, arrays, strict=True)):
@@ -245,10 +289,7 @@ class GpuExecutor:
                 axes = channels_last(4) if port.nhwc else row_major(len(shape))
                 layout = (tuple(values[axis] for axis in axes) for values in (shape, strides))
                 fresh.append((index, (DTYPES[view.dtype], *layout, math.prod(shape) * view.itemsize)))
-        if len(self.routes) >= MAX_ROUTES:
-            self.routes.clear()
-        route = self.routes[key] = _Route(program, tuple(stand_ins), tuple(fresh), set())
-        return route
+        return _Route(program, tuple(stand_ins), tuple(fresh), set())
 
 
 def _dense_order(array: Any, port: Port) -> Order | None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
-from collections.abc import Generator, Hashable, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,7 +59,6 @@ class Model:
         self.engine: Engine | None = None
         self.sizing = functools.lru_cache(4096)(self._sizing)
         self._shared = [name for name in self.input_dtypes if self.batch and name not in self.batch.inputs]
-        self._launching = threading.Lock()
         self._index_inputs = index_inputs(plan)
         self._sizes: set[Size] = {n for tensor in plan.tensors.values() for n in tensor.shape if names_in(n)}
 
@@ -73,7 +71,7 @@ class Model:
             points = [self._usual_dims | {self.batch.name: size} for size in sizes]
         for point in points:
             if zeros := self._zeros(point):
-                self._call(engine, zeros)
+                _call(engine, zeros)
         self.engine = engine
 
     def job(self, inputs: Arrays, sizing: Sizing) -> Job:
@@ -88,7 +86,7 @@ class Model:
         axes = self.batch if len(jobs) > 1 else None
         for name, axis in axes.inputs.items() if axes else ():
             inputs[name] = np.concatenate([job.inputs[name] for job in jobs], axis)
-        outputs = self._call(self.engine, inputs)
+        outputs = _call(self.engine, inputs)
         answers = [dict(outputs) for _ in jobs]
         for name, axis in axes.outputs.items() if axes else ():
             block, start = outputs[name].shape[axis] // sum(job.rows for job in jobs), 0
@@ -96,21 +94,6 @@ class Model:
                 end = start + job.rows * block
                 answer[name], start = outputs[name][(slice(None),) * axis + (slice(start, end),)], end
         return list(answers)
-
-    def _call(self, engine: Engine, inputs: Arrays) -> Arrays:
-        """On a GPU, `map` copies a batch on a stream of its own, while another thread's batch computes.
-
-        It asks for a second batch between launching the first and waiting for it. So threads take turns to
-        launch, and share the one context that was warmed; at once, one would need a second arena.
-        """
-
-        def one_batch() -> Generator[Arrays, None, None]:
-            with self._launching if engine.device == "cuda" else nullcontext():
-                yield inputs
-
-        with closing(one_batch()) as batches:
-            (outputs,) = engine.map(batches)
-        return outputs
 
     def _sizing(self, shapes: tuple[tuple[int, ...], ...]) -> Sizing:
         """For shapes in the order of the plan's inputs. It refuses any for which an engine would build."""
@@ -139,3 +122,9 @@ class Model:
             self.sizing(tuple(shapes.values()))
             return {name: np.zeros(shapes[name], DTYPES[dtype]) for name, dtype in self.input_dtypes.items()}
         return None
+
+
+def _call(engine: Engine, inputs: Arrays) -> Arrays:
+    """On a GPU, `map` copies a batch on a stream of its own, while another thread's batch computes."""
+    (outputs,) = engine.map([inputs])
+    return outputs

@@ -1,10 +1,8 @@
 """The order in which batches are formed, and what a failing one costs."""
 
 import asyncio
-from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 import opgraph
 import runtime
@@ -69,21 +67,3 @@ def test_an_abandoned_request_is_not_run():
 def test_a_request_that_makes_its_batch_fail_fails_alone(caplog):
     assert run([(1, 1, 1), (FAILING, 1, 1), (3, 1, 1)]) == ([[1, FAILING, 3]], [[[-1]], 500, [[-3]]])
     assert caplog.messages == ["g failed: out of memory"]
-
-
-def test_threads_take_turns_to_launch_but_not_to_wait():
-    """With an executor that, like a GPU's, starts a call and finishes it later."""
-    model, held = Model(plan := opgraph.compile(opgraph.parse(GRAPH)), {"N": (1, 2), "T": (1, 1)}), []
-
-    def start(inputs):
-        held.append(model._launching.locked())
-        outputs = Fallible(plan, "cpu")(inputs)
-        return lambda: held.append(model._launching.locked()) or outputs
-
-    engine = runtime.Engine(plan, "cpu")
-    engine.device, engine._executor = "cuda", SimpleNamespace(start=start)
-    model.start(engine)
-    assert held == [True, False] * 2
-    with pytest.raises(opgraph.Error, match="out of memory") as fault:
-        model.run([model.job({"x": np.int32([[FAILING]])}, model.sizing(((1, 1),)))])
-    assert fault.tb and not model._launching.locked()

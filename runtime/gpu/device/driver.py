@@ -86,6 +86,11 @@ def wrap(memory: Any, offset: int, dtype: np.dtype, shape: Sequence[int], stride
     return cupy.ndarray(tuple(shape), _held_as(dtype), memory + offset, tuple(strides))
 
 
+def foreign(address: int, nbytes: int, device: int) -> Any:
+    """Memory that another library owns, and keeps for as long as it is used."""
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, None, device), 0)
+
+
 def empty(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], nbytes: int) -> Any:
     return cupy.ndarray(shape, _held_as(dtype), cupy.cuda.alloc(nbytes), strides)
 
