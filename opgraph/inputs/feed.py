@@ -16,6 +16,7 @@ from opgraph.files.arrays import UNNAMED, as_f8, check_unnamed
 from opgraph.inputs import datasets, photos
 from opgraph.inputs.datasets import Data
 from opgraph.inputs.photos import Photo, Placement, UnreadablePhoto
+from opgraph.inputs.recycling import Recycler
 from opgraph.plan import Plan
 from opgraph.plan.indices import index_inputs
 from opgraph.sizes import Size, concrete, evaluate, named, names_in, solve
@@ -87,9 +88,15 @@ class Feed:
             yield {name: next(rows)[: self.count - start] for name, rows in streams.items()}
 
     def _readable(self, size: int) -> Generator[dict[str, np.ndarray], None, None]:
+        recycler = Recycler()
+
+        def joined(name: str, rows: list[np.ndarray]) -> np.ndarray:
+            out = recycler.empty((len(rows), *rows[0].shape[1:])) if self.data[name].photos else None
+            return np.concatenate(rows, out=out)
+
         with closing(self._samples()) as samples:
             while batch := list(itertools.islice(samples, size)):
-                yield {name: np.concatenate([sample[name] for sample in batch]) for name in self.batched}
+                yield {name: joined(name, [sample[name] for sample in batch]) for name in self.batched}
         if len(self.passed_over) == self.count:
             raise Error(f"none of the {self.count:,} photos can be read")
 

@@ -26,6 +26,7 @@ _RESAVE = "save it with 8 bits a channel, or scaled to fill 16"
 
 # Pillow warns of oddities that it gets past, such as damaged EXIF data. `catch_warnings` is not for threads.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+Image.preinit()  # the common formats, so that each file is tried against them first
 Image.init()  # left to the first photo, it can lose a format to a second thread
 
 

@@ -19,14 +19,13 @@ from starlette.types import Receive, Scope, Send
 
 from opgraph import __version__
 from opgraph.errors import Error, did_you_mean
-from opgraph.inputs.decoders import cores
 from runtime.serve.batcher import Batcher
 from runtime.serve.bodies import length_in, receive_body
 from runtime.serve.limits import Budget, HttpError, Limits, Ticket
 from runtime.serve.metadata import model_config, model_metadata
 from runtime.serve.metrics import Metrics
 from runtime.serve.model import Model
-from runtime.serve.photos import decoded
+from runtime.serve.photos import Decoders
 from runtime.serve.protocol import JSON_LENGTH, VERSION, read_request, write_response
 from runtime.serve.tensors import brief
 
@@ -47,7 +46,7 @@ class Service:
         self._infer_paths: Mapping[str, Batcher] = {}
         # More threads would only take turns at the GIL, each with its own lists of Python numbers.
         self._json_thread = ThreadPoolExecutor(1, "opgraph-json")
-        self._photo_threads = ThreadPoolExecutor(cores(), "opgraph-photo")
+        self._decoders = Decoders(())
         routes = [
             *(Route(f"{model}/infer", self._infer_unknown, methods=["POST"]) for model in MODEL_PATHS),
             *(Route(model, self._model_metadata) for model in MODEL_PATHS),
@@ -64,6 +63,7 @@ class Service:
 
     def add(self, models: Sequence[Model]) -> None:
         """Names all the models, which need not be ready yet. Any thread may call it, once."""
+        self._decoders = Decoders(frame for model in models for frame in model.frames.values())
         batchers = {model.name: Batcher(model, self._limits.max_delay, self._metrics) for model in models}
         self._infer_paths = {
             f"{path}/infer".format(name=name, version=VERSION): batcher
@@ -104,7 +104,7 @@ class Service:
         sizing = header.sizing
         ticket.take(sizing.input_bytes - (0 if photos else binary_length) + sizing.output_bytes)
         if photos:
-            inputs |= await _on(self._photo_threads, decoded, photos, model.frames)
+            inputs |= await self._decoders.decoded(photos, model.frames)
         outputs = await batcher.run(model.job(inputs, sizing), scope["state"]["is_closed"])
         if sizing.output_bytes > LONG_JSON and not all(header.outputs.values()):
             return await _on(self._json_thread, write_response, model, header, outputs)

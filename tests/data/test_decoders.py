@@ -48,11 +48,11 @@ def plan():
 @pytest.fixture
 def processes(monkeypatch):
     """Those that are started, which must all have ended with the test, as must the threads."""
-    started, start = [], decoders._start
+    started, start = [], decoders.Worker
     monkeypatch.setattr(decoders, "cores", lambda: 2)
-    monkeypatch.setattr(decoders, "_start", lambda: started.append(pair := start()) or pair)
+    monkeypatch.setattr(decoders, "Worker", lambda nbytes: started.append(worker := start(nbytes)) or worker)
     yield started
-    assert all(process.returncode is not None for process, _ in started)
+    assert all(worker.process.returncode is not None for worker in started)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("opgraph-photos")]
 
 
@@ -82,8 +82,8 @@ def test_a_process_that_dies_is_an_error_that_names_its_photos(folder, plan, pro
     monkeypatch.setattr(decoders, "PHOTOS_FOR_A_PROCESS", 1)
     monkeypatch.setattr(decoders, "CHUNK_PHOTOS", 2)
     next(photos := opgraph.photos.read_folder(folder, plan))
-    for process, _ in processes:
-        process.kill()
+    for worker in processes:
+        worker.process.kill()
     with pytest.raises(opgraph.Error, match=r"ended with status -9\nhint: .*\d\d\.png"):
         list(photos)
 

@@ -1,0 +1,24 @@
+"""Large arrays that reuse the memory of earlier ones, as a new page costs more than filling it does."""
+
+from __future__ import annotations
+
+import math
+import weakref
+
+import numpy as np
+
+
+class Recycler:
+    """An array's memory is free again once nothing refers to it, or to a view of it."""
+
+    def __init__(self) -> None:
+        self._free: list[np.ndarray] = []
+
+    def empty(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Of `u8`. One thread at a time may call this, and any may drop the arrays."""
+        size = math.prod(shape)
+        if not self._free or (memory := self._free.pop()).size < size:
+            memory = np.empty(size, np.uint8)
+        array = np.frombuffer(memory.data, np.uint8, size)  # through a memoryview, it is its views' base
+        weakref.finalize(array, self._free.append, memory).atexit = False
+        return array.reshape(shape)
