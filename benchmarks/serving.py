@@ -21,8 +21,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection
+from multiprocessing.pool import Pool
 from pathlib import Path
 from random import Random
 
@@ -61,9 +62,14 @@ def request(model: str, tensor: dict, data: bytes, announced: int | None = None)
     return f"{head}Content-Length: {announced or len(text) + len(data)}\r\n\r\n".encode() + text + data
 
 
-def cases_for(path: Path, device: str, folder: Path | None, encoded: bool) -> tuple[list[Case], list[Case]]:
-    """The good requests and the bad ones. It also prints the speed of the engine with no server."""
+def engine_for(path: Path, device: str, *, tune: bool) -> runtime.Engine:
     plan = opgraph.compile(path)
+    return runtime.Engine(plan, device, tune=tune, sizes={str(plan.port_shape(plan.inputs[0])[0]): (1, 64)})
+
+
+def cases_for(engine: runtime.Engine, folder: Path | None, encoded: bool) -> tuple[list[Case], list[Case]]:
+    """The good requests and the bad ones. It also prints the speed of the engine with no server."""
+    plan = engine.plan
     ((name, frame),) = photos.frames_of(plan).items()
     files = photos.find(folder)[:IMAGES] if folder else []
     random = np.random.default_rng(0)
@@ -71,7 +77,6 @@ def cases_for(path: Path, device: str, folder: Path | None, encoded: bool) -> tu
         random.integers(0, random.integers(16, 257, frame.shape[2]), frame.shape, np.uint8)
         for _ in range(IMAGES)
     ]
-    engine = runtime.Engine(plan, device, sizes={str(plan.port_shape(plan.inputs[0])[0]): (1, 64)})
     tensor = {"name": name, "datatype": "UINT8", "shape": [1, *frame.shape]}
     good = []
     for index, image in enumerate(images):
@@ -162,6 +167,52 @@ def serving(arguments: Sequence[str]) -> Iterator[int]:
             server.terminate()
 
 
+@dataclass
+class Load:
+    """Clients in the processes of `pool`, and the results of all that they have sent."""
+
+    pool: Pool
+    processes: int
+    clients: int
+    port: int
+    results: list[tuple] = field(default_factory=list)
+
+    def send(self, cases: Sequence[Case], count: int, seconds: float = float("inf")) -> list[tuple]:
+        """Each client sends `count` requests, or as many as it can in `seconds`."""
+        first, until = len(self.results), time.monotonic() + seconds
+        seeds = range(first, first + self.clients)
+        shares = [(self.port, cases, count, until, seeds[i :: self.processes]) for i in range(self.processes)]
+        for share in self.pool.starmap(clients, shares):
+            self.results += share
+        return self.results[first:]
+
+    def soak(self, cases: Sequence[Case], requests: int) -> None:
+        print("requests  memory MB  open files  queued bytes")
+        for _ in range(10):
+            self.send(cases, -(-requests // (10 * self.clients)))
+            time.sleep(0.2)
+            now = metrics(self.port)
+            memory, files = now["process_resident_memory_bytes"] / 1e6, now["process_open_fds"]
+            print(f"{len(self.results):8,}  {memory:9.1f}  {files:10.0f}  {now['opgraph_queue_bytes']:12.0f}")
+
+    def time(self, cases: Sequence[Case], duration: float) -> None:
+        self.send(cases, 8)
+        before, start = metrics(self.port), time.perf_counter()
+        seconds = [each for _, _, each in self.send(cases, sys.maxsize, duration)]
+        rate, used = len(seconds) / (time.perf_counter() - start), metrics(self.port) - before
+        median, p99 = np.percentile(seconds, [50, 99]) * 1e3
+        batch = used["opgraph_batch_size_sum"] / used["opgraph_batch_size_count"]
+        cpu = used["process_cpu_seconds_total"] / len(seconds) * 1e6
+        print(f"{self.clients:3} clients       {rate:,.0f} answers/s, in batches of {batch:.1f}")
+        print(f"latency           median {median:.1f} ms, 99th percentile {p99:.1f} ms")
+        print(f"server's CPU time {cpu:.0f} µs an answer, without its decoders'")
+
+    def is_right(self) -> bool:
+        wrong = Counter(kind for kind, is_right, _ in self.results if not is_right)
+        print(f"wrong answers     {wrong.total()} of {len(self.results):,}", dict(wrong) or "")
+        return not wrong
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path, nargs="?")
@@ -180,45 +231,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if (model := given.model) is None:
             (model := Path(folder, "trivial.og")).write_text(TRIVIAL)
-        good, bad = cases_for(model, given.device, given.photos, given.encoded)
+        engine = engine_for(model, given.device, tune="--no-tune" not in passed_on)
+        good, bad = cases_for(engine, given.photos, given.encoded)
         with (
             multiprocessing.get_context("spawn").Pool(given.processes) as pool,
             serving([str(model), "--device", given.device, *passed_on]) as port,
         ):
-            results: list[tuple] = []
-
-            def load(cases: Sequence[Case], count: int, seconds: float) -> list[tuple]:
-                first, until = len(results), time.monotonic() + seconds
-                seeds = range(first, first + given.clients)
-                shares = [seeds[index :: given.processes] for index in range(given.processes)]
-                for share in pool.starmap(clients, [(port, cases, count, until, each) for each in shares]):
-                    results.extend(share)
-                return results[first:]
-
+            load = Load(pool, given.processes, given.clients, port)
             if given.soak:
-                print("requests  memory MB  open files  queued bytes")
-                for _ in range(10):
-                    load([*good, *bad], -(-given.soak // (10 * given.clients)), float("inf"))
-                    time.sleep(0.2)
-                    now = metrics(port)
-                    memory, files = now["process_resident_memory_bytes"] / 1e6, now["process_open_fds"]
-                    print(
-                        f"{len(results):8,}  {memory:9.1f}  {files:10.0f}  {now['opgraph_queue_bytes']:12.0f}"
-                    )
+                load.soak([*good, *bad], given.soak)
             else:
-                load(good, 8, float("inf"))
-                before, start = metrics(port), time.perf_counter()
-                seconds = [each for _, _, each in load(good, sys.maxsize, given.seconds)]
-                rate, used = len(seconds) / (time.perf_counter() - start), metrics(port) - before
-                median, p99 = np.percentile(seconds, [50, 99]) * 1e3
-                batch = used["opgraph_batch_size_sum"] / used["opgraph_batch_size_count"]
-                cpu = used["process_cpu_seconds_total"] / len(seconds) * 1e6
-                print(f"{given.clients:3} clients       {rate:,.0f} answers/s, in batches of {batch:.1f}")
-                print(f"latency           median {median:.1f} ms, 99th percentile {p99:.1f} ms")
-                print(f"server's CPU time {cpu:.0f} µs an answer")
-    wrong = Counter(kind for kind, is_right, _ in results if not is_right)
-    print(f"wrong answers     {wrong.total()} of {len(results):,}", dict(wrong) or "")
-    sys.exit(bool(wrong))
+                load.time(good, given.seconds)
+    sys.exit(not load.is_right())
 
 
 if __name__ == "__main__":
