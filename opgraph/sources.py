@@ -12,6 +12,7 @@ from opgraph import onnx, syntax, tracing
 from opgraph.dims import with_dims
 from opgraph.errors import Error
 from opgraph.ir import Graph
+from opgraph.ir.graph import graph_in
 from opgraph.weights import Weights, bind
 
 KINDS = "a path, a dict, a Graph, a Quantized, a ModelProto or an ExportedProgram"
@@ -33,8 +34,7 @@ def bound_graph(source: object, weights: Weights, dims: Mapping[str, int] | None
 
 
 def held_graph(source: object) -> Graph:
-    """A Graph itself, or that of a `Quantized` or of a module from `opgraph.torch.compile`."""
-    if isinstance(graph := source if isinstance(source, Graph) else getattr(source, "graph", None), Graph):
+    if graph := graph_in(source):
         return graph
     if tracing.is_module(source):
         hint = "opgraph.torch.compile(model, (example,)) gives a module, and its .plan is the plan"

@@ -124,7 +124,7 @@ def load_plan(
     """`stand_ins` says when random values may take the place of weights."""
     if is_plan(source):
         plan = opgraph.compile(source, weights, dims)
-        plan = _prepared_plan(plan, preparation, given) if preparation else plan
+        plan = _prepared_plan(plan, preparation.needed_by(plan.graph), given) if preparation else plan
         return Loaded(plan, plan.graph, [])
     from opgraph.weights import bind, gather, missing, random_weights
 
@@ -138,7 +138,7 @@ def load_plan(
             note_lost_weights(graph, weights)
             note(f"no weights for {which}: random values stand in")
         graph = bind(graph, random_weights(graph, seed, arrays))
-    written = prepared(graph, preparation, given)
+    written = prepared(graph, preparation and preparation.needed_by(graph), given)
     return Loaded(opgraph.compile(written), written, lacking, graph if preparation else None)
 
 

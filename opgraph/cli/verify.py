@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import opgraph
-from opgraph.cli.loading import PlanSource, read_graph
+from opgraph.cli.loading import PlanSource
 from opgraph.cli.options import PATH, engine_options, input_options, json_option, plan_source
 from opgraph.cli.terminal import say_json
 from opgraph.cli.verdicts import say_report
@@ -75,9 +74,8 @@ def verify(
         )
 
     preparation = source.preparation
-    if against not in RUNS and preparation and _takes_photos(source):
-        # The arithmetic is then for the float graph alone, and is in this one already.
-        source = replace(source, preparation=replace(preparation, mean=None, std=None, bgr=False))
+    if against not in RUNS and preparation:  # it may be for the float graph alone
+        source = replace(source, preparation=replace(preparation, if_needed=True))
     loaded = source.load("without a file" if against in RUNS else "never", seed)
     require_types(loaded.plan.graph, "be verified")
     feed = open_feed(loaded.plan, given, seed)
@@ -115,16 +113,6 @@ def verify(
         say_report(found, f"{ours.plan.name} on {ours.device_name}", left_out, facts)
     if wrong:
         raise click.exceptions.Exit(1)
-
-
-def _takes_photos(source: PlanSource) -> bool:
-    from opgraph.inputs.photos import frame_of
-
-    is_stored = is_plan(source.path)
-    graph = (
-        opgraph.load(source.path).graph if is_stored else read_graph(source.path, source.dims, source.weights)
-    )
-    return any(frame_of(value.type, graph.dims, nhwc=False) for value in graph.inputs)
 
 
 def _inputs_used(feed: Feed, given: Sequence[str], seed: int) -> str:

@@ -12,7 +12,7 @@ from opgraph.check import check
 from opgraph.errors import Error, WrongCall
 from opgraph.inputs.channel_order import with_channels_reversed
 from opgraph.inputs.normalization import Channels, in_pixel_values
-from opgraph.inputs.photos import image_shape, needs_normalization
+from opgraph.inputs.photos import frame_of, image_shape, needs_normalization
 from opgraph.ir import Graph, Node, Param, fresh_name
 from opgraph.sizes import evaluate
 from opgraph.types import FITS, Arrays, TensorType, to_stored
@@ -20,12 +20,16 @@ from opgraph.types import FITS, Arrays, TensorType, to_stored
 
 @dataclass(frozen=True)
 class Preparation:
-    """The model takes `(pixel - mean) / std`, for pixels of 0 to 255, with both in its own channel order."""
+    """The model takes `(pixel - mean) / std`, for pixels of 0 to 255, with both in its own channel order.
+
+    With `if_needed`, the arithmetic is only for a graph that does not take photos yet.
+    """
 
     mean: Channels | None = None
     std: Channels | None = None
     bgr: bool = False
     fit: str | None = None
+    if_needed: bool = False
 
     @classmethod
     def of(cls, mean: object, std: object, bgr: object, fit: object) -> Preparation:
@@ -41,6 +45,10 @@ class Preparation:
     @property
     def has_arithmetic(self) -> bool:
         return self.bgr or self.mean is not None
+
+    def needed_by(self, graph: Graph) -> Preparation:
+        takes_photos = any(frame_of(value.type, graph.dims, nhwc=False) for value in graph.inputs)
+        return Preparation(fit=self.fit) if self.if_needed and takes_photos else self
 
 
 def prepare(graph: Graph, preparation: Preparation, names: Sequence[str] = ()) -> Graph:

@@ -118,3 +118,9 @@ def fresh_name(wish: str, taken: Container[str]) -> str:
         count += 1
         name = f"{wish}{count}"
     return name
+
+
+def graph_in(source: object) -> Graph | None:
+    """A Graph itself, or that of a `Quantized` or of a module from `opgraph.torch.compile`."""
+    graph = source if isinstance(source, Graph) else getattr(source, "graph", None)
+    return graph if isinstance(graph, Graph) else None

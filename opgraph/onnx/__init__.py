@@ -114,13 +114,11 @@ def data_files(path: str | os.PathLike[str]) -> list[str]:
 
 def _checked(graph: object) -> Graph:
     from opgraph.dims import with_dims
-    from opgraph.ir import Graph
+    from opgraph.ir.graph import graph_in
 
-    if isinstance(held := getattr(graph, "graph", None), Graph):  # as a Quantized has
-        graph = held
-    if not isinstance(graph, Graph):
+    if (held := graph_in(graph)) is None:
         raise Error(f"graph must be a Graph, not {type(graph).__name__}", hint="opgraph.read(path) gives one")
-    return with_dims(graph, None)
+    return with_dims(held, None)
 
 
 def _imported(

@@ -111,6 +111,10 @@ class Builder:
             return left == right
         return not condition.fault({}) if not names_in(left, right) else self.free_sizes.fit([condition])
 
+    def truncated(self, top: Size, bottom: Size) -> Size:
+        """`top / bottom`, rounded toward 0."""
+        return self.free_sizes.signs.truncated(top, bottom, self.dims)
+
     def same_size(self, left: Size, right: Size) -> bool:
         """Whether two sizes are equal. Named ones are made so, and the next import has them as one."""
         condition = Condition(left, "==", right, "is broken")

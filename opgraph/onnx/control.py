@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from opgraph.errors import Diagnostic, Error
 from opgraph.onnx import counts
 from opgraph.onnx.builder import Builder
+from opgraph.onnx.loops import Unroller
 from opgraph.onnx.model import Branch, Operation
 from opgraph.onnx.rules import logic, moves, sequences
 from opgraph.onnx.size_formulas import SizeFormulas
@@ -38,7 +38,13 @@ def follow(
     if operation.op == "If":
         assert isinstance(condition, Value)
         return _choice(b, operation, condition, run, formulas)
-    return (_loop if operation.op == "Loop" else _scan)(b, operation, operands, run)
+
+    def trip(body: Branch, arguments: list[Any]) -> list[Any]:
+        b.unroll(1 + len(body.operations))
+        return run(body, arguments)
+
+    unroller = Unroller(trip, Known, b.number, partial(sequences.unbound, b), partial(sequences.stacked, b))
+    return unroller.results(operation, operands, b.opset)
 
 
 def _branch(choice: Operation, *, taken: bool) -> Branch:
@@ -88,47 +94,3 @@ def _unlike_branches(b: Builder, condition: Value) -> Error:
         names = " and ".join(b.preferred_names[name] for name in inputs)
         hint = f"it follows from {names}, which --weights, or weights=, binds to a constant"
     return Error("its branches give different shapes, so the condition must be a constant", hint=hint)
-
-
-def _loop(b: Builder, loop: Operation, operands: Sequence[Any], run: Run) -> list[Any]:
-    body = loop.attributes["body"]
-    count, going, *state = operands[: len(body.inputs)]
-    trips = b.number(count, "the number of trips") if count else np.inf
-    heeded, rows = going is not None, list[list[Any]]()
-    going = going or Known(np.array(True))
-    while len(rows) < trips and (not heeded or b.number(going, "the condition")):
-        b.unroll(1 + len(body.operations))
-        going, *results = run(body, [Known(np.array(len(rows), np.int64)), going, *state])
-        state, row = results[: len(state)], results[len(state) :]
-        rows.append(row)
-    columns = _columns(rows, len(loop.outputs) - len(state))
-    return state + [sequences.stacked(b, column, 0) for column in columns]
-
-
-def _scan(b: Builder, scan: Operation, operands: Sequence[Any], run: Run) -> list[Any]:
-    if b.opset < 9:
-        raise Error("of opset 8 is not supported")
-    body, scanned = scan.attributes["body"], scan.attributes["num_scan_inputs"]
-    given = list(operands[: len(body.inputs)])
-    state, rows = given[:-scanned], []
-
-    def ways(side: str, items: list[Any]) -> list[tuple[Any, int, int]]:
-        """Each item with its axis, and with 1 or -1 for its direction."""
-        zeros = [0] * len(items)
-        axes, backward = (scan.attributes.get(f"scan_{side}_{key}", zeros) for key in ("axes", "directions"))
-        return list(zip(items, axes, (-1 if flag else 1 for flag in backward), strict=True))
-
-    inputs = [sequences.unbound(b, x, axis)[::step] for x, axis, step in ways("input", given[-scanned:])]
-    for items in zip(*inputs, strict=True):
-        b.unroll(len(body.operations))
-        results = run(body, [*state, *items])
-        state, row = results[: len(state)], results[len(state) :]
-        rows.append(row)
-    columns = _columns(rows, len(scan.outputs) - len(state))
-    return state + [sequences.stacked(b, x[::step], axis) for x, axis, step in ways("output", columns)]
-
-
-def _columns(rows: list[list[Any]], count: int) -> list[tuple[Tensor, ...]]:
-    if count and not rows:
-        raise Error("makes no trip, so the shapes of its results are unknown")
-    return list(zip(*rows, strict=True))

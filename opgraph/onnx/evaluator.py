@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from opgraph.errors import Error
+from opgraph.onnx.loops import Unroller
 from opgraph.onnx.model import Branch, Operation, numpy_type
 
 MAX_SHAPE_DATA = 1024  # elements of an operand whose values may decide the result's shape
@@ -84,8 +85,7 @@ def _evaluate(
         branch = operation.attributes["then_branch" if operands[operation.inputs[0]] else "else_branch"]
         return dict(zip(operation.outputs, _branch_results(branch, operands, opsets, spend), strict=True))
     if operation.op in ("Loop", "Scan"):
-        repeat = _loop if operation.op == "Loop" else _scan
-        return dict(zip(operation.outputs, repeat(operation, operands, opsets, spend), strict=True))
+        return dict(zip(operation.outputs, _unrolled(operation, operands, opsets, spend), strict=True))
     if operation.op == "Scatter":  # the reference has it only under its later name
         operation, opsets = replace(operation, op="ScatterElements"), opsets | {"": 11}
     node = node_of(operation)
@@ -133,64 +133,27 @@ def _branch_results(
     return [values[name] for name in branch.outputs]
 
 
-def _trip(
-    body: Branch,
-    arguments: list[Any],
-    outside: Mapping[str, Any],
-    opsets: dict[str, int],
-    spend: Callable[[int], None],
+def _unrolled(
+    loop: Operation, operands: Mapping[str, Any], opsets: dict[str, int], spend: Callable[[int], None]
 ) -> list[Any]:
-    try:
-        spend(TRIP_COST * (1 + len(body.operations)))
-    except Error:
-        raise Error("runs too long to be computed on import") from None
-    return _branch_results(body, {**outside, **dict(zip(body.inputs, arguments, strict=True))}, opsets, spend)
+    def trip(body: Branch, arguments: list[Any]) -> list[Any]:
+        try:
+            spend(TRIP_COST * (1 + len(body.operations)))
+        except Error:
+            raise Error("runs too long to be computed on import") from None
+        arrays = (x if isinstance(x, list) else np.asarray(x) for x in arguments)
+        given = dict(zip(body.inputs, arrays, strict=True))
+        return _branch_results(body, {**operands, **given}, opsets, spend)
 
+    def stacked(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
+        spend(sum(part.size for part in parts))
+        return np.stack(parts, axis)
 
-def _loop(
-    operation: Operation, operands: dict[str, Any], opsets: dict[str, int], spend: Callable[[int], None]
-) -> list[Any]:
-    body = operation.attributes["body"]
-    count, condition, *state = map(operands.get, operation.inputs[: len(body.inputs)])
-    going = np.array(True) if condition is None else condition
-    rows: list[list[Any]] = []
-    while going and (count is None or len(rows) < count):
-        going, *results = _trip(body, [np.array(len(rows), np.int64), going, *state], operands, opsets, spend)
-        state, row = results[: len(state)], results[len(state) :]
-        spend(sum(x.size for x in row))
-        rows.append(row)
-    return state + _stacked(rows, len(operation.outputs) - len(state))
+    def unbound(x: np.ndarray, axis: int) -> Any:
+        return np.moveaxis(x, axis, 0)
 
-
-def _scan(
-    operation: Operation, operands: dict[str, Any], opsets: dict[str, int], spend: Callable[[int], None]
-) -> list[Any]:
-    if opsets[""] < 9:
-        raise Error("of opset 8 is not supported")
-    body, scanned = operation.attributes["body"], operation.attributes["num_scan_inputs"]
-    given = [operands[name] for name in operation.inputs[: len(body.inputs)]]
-    state, rows = given[:-scanned], []
-
-    def ways(side: str, arrays: list[Any]) -> Iterator[tuple[Any, int, int]]:
-        """Each array with its axis, and with 1 or -1 for its direction."""
-        zeros = [0] * len(arrays)
-        axes, backward = (operation.attributes.get(f"scan_{side}_{k}", zeros) for k in ("axes", "directions"))
-        return zip(arrays, axes, (-1 if flag else 1 for flag in backward), strict=True)
-
-    columns = [np.moveaxis(x, axis, 0)[::step] for x, axis, step in ways("input", given[-scanned:])]
-    for items in zip(*columns, strict=True):
-        results = _trip(body, [*state, *map(np.asarray, items)], operands, opsets, spend)
-        state, row = results[: len(state)], results[len(state) :]
-        spend(sum(x.size for x in row))
-        rows.append(row)
-    stacks = _stacked(rows, len(operation.outputs) - len(state))
-    return state + [np.moveaxis(x[::step], 0, axis) for x, axis, step in ways("output", stacks)]
-
-
-def _stacked(rows: list[list[Any]], count: int) -> list[np.ndarray]:
-    if count and not rows:
-        raise Error("makes no trip, so the shapes of its results are unknown")
-    return [np.stack(column) for column in zip(*rows, strict=True)]
+    unroller = Unroller(trip, np.asarray, lambda x, _: x.item(), unbound, stacked)
+    return unroller.results(loop, [operands.get(name) for name in loop.inputs], opsets[""])
 
 
 def node_of(operation: Operation, *, graphs: bool = False) -> onnx.NodeProto:

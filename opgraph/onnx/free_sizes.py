@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from opgraph.dims import Shapes, merged_dims
 from opgraph.ir import fresh_name
 from opgraph.onnx.model import Model
+from opgraph.onnx.signs import Signs
 from opgraph.onnx.size_search import equated, forced_name, satisfying
 from opgraph.sizes import Condition, Size, named, names_in
 from opgraph.syntax.spelling import is_bare
@@ -26,7 +27,10 @@ class FreeSizes:
     `dims` or with data, never move. The others are our guesses, and move wherever the ops need them.
     """
 
-    def __init__(self, model: Model, nhwc: Container[str], dims: Mapping[str, int], data: Shapes) -> None:
+    def __init__(
+        self, model: Model, nhwc: Container[str], dims: Mapping[str, int], data: Shapes, signs: Signs
+    ) -> None:
+        self.signs = signs
         self._axes, self._usual, self._made_up, self._like_n = _named_axes(model, nhwc)
         shapes = ((port.name, port.shape or ()) for port in model.inputs)
         self._labels = {

@@ -22,6 +22,7 @@ from opgraph.onnx.model import Model, needed
 from opgraph.onnx.patterns import simplify
 from opgraph.onnx.rounding import round_early
 from opgraph.onnx.scope import Scope, Translation
+from opgraph.onnx.signs import Signs, minimums_of
 from opgraph.onnx.size_formulas import SizeFormulas
 from opgraph.onnx.tensors import Known
 from opgraph.passes.fold_constants import fold_constants
@@ -36,8 +37,29 @@ def translate(model: Model, name: str, file: str, dims: Mapping[str, int], data:
     """A free size stays free, unless the ops force its value, or need one that `dims` or `data` gives."""
     _refuse_blocked_layout(model)
     model = _with_ranks(_needed(canonicalize(model)), data)
+    imported = partial(_imported, model, name, file, dims, data)
+    scope, graph = imported(signs := Signs())
+    if not signs.are_right_in(graph):
+        scope, graph = imported(signs := Signs(minimums_of(graph)))
+    if not signs.are_right_in(graph):
+        scope, graph = imported(Signs({}))
+    b = scope.b
+    for cast in scope.shared.narrowed[:1]:
+        message = f"Cast {cast}: what the model computes in doubles is computed in f32"
+        logging.getLogger("opgraph").warning(str(Diagnostic(message, Place(file))))
+    for output in (output for output in graph.outputs if output.value in b.whole):
+        message = f"output {output.name} is summed in f32, so it may be rounded where a term passes 2^22"
+        logging.getLogger("opgraph").warning(str(Diagnostic(message, Place(file))))
+    graph = prune(fold_constants(graph))
+    _report_unfused(graph, b.unfused, file)
+    return round_early(renamed(graph, _names(graph, b.preferred_names)))
+
+
+def _imported(
+    model: Model, name: str, file: str, dims: Mapping[str, int], data: Shapes, signs: Signs
+) -> tuple[Scope, Graph]:
     nhwc = ports.channels_last_inputs(model)
-    sizes = FreeSizes(model, nhwc, dims, data)
+    sizes = FreeSizes(model, nhwc, dims, data, signs)
     try:
         scope, outputs = _settled(partial(_attempt, model, file, sizes, nhwc, any_comparison=False), sizes)
     except _LacksSizes as refusal:
@@ -46,16 +68,8 @@ def translate(model: Model, name: str, file: str, dims: Mapping[str, int], data:
         except Error:
             raise Error(refusal.diagnostics) from None
     b = scope.b
-    for cast in scope.shared.narrowed[:1]:
-        message = f"Cast {cast}: what the model computes in doubles is computed in f32"
-        logging.getLogger("opgraph").warning(str(Diagnostic(message, Place(file))))
-    for output in (output for output in outputs if output.value in b.whole):
-        message = f"output {output.name} is summed in f32, so it may be rounded where a term passes 2^22"
-        logging.getLogger("opgraph").warning(str(Diagnostic(message, Place(file))))
     values = (tuple(b.inputs.values()), tuple(b.params.values()), counts.at_capacity(b, outputs))
-    graph = prune(fold_constants(prune(check(Graph(name, sizes.free(), *values, outputs)))))
-    _report_unfused(graph, b.unfused, file)
-    return round_early(renamed(graph, _names(graph, b.preferred_names)))
+    return scope, prune(check(Graph(name, sizes.free(), *values, outputs)))
 
 
 def _settled(
@@ -98,6 +112,7 @@ def _attempt(
     any_comparison: bool,
     past_faults: bool,
 ) -> tuple[Scope, tuple[Output, ...]]:
+    sizes.signs.assumed.clear()
     b = Builder(model.opset, sizes, sum(array.size for array in model.constants.values()), simplify, guarded)
     shared = Translation(b, file, SizeFormulas(b, any_comparison=any_comparison), model.declared, past_faults)
     scope = Scope(shared, model.opsets, {name: Known(array, name) for name, array in model.constants.items()})

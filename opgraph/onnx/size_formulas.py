@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -17,10 +18,10 @@ import numpy as np
 
 from opgraph.ir import Node
 from opgraph.onnx.builder import Builder
-from opgraph.onnx.size_values import floored, truncated
-from opgraph.onnx.tensors import Known, Tensor, Value
+from opgraph.onnx.signs import floored, is_natural
+from opgraph.onnx.tensors import Known, NeedsNumbers, Tensor, Value
 from opgraph.ops import OPS
-from opgraph.sizes import Size, Symbolic, bounds, concrete, names_in, names_within, parts_of
+from opgraph.sizes import Size, bounds, concrete, names_in, names_within, parts_of
 from opgraph.types import DTYPES, FLOATS
 
 MAX_ELEMENTS = 32  # of a tensor that may be a shape, or a list of pads
@@ -150,7 +151,8 @@ class SizeFormulas:
             case "floor", [x]:
                 return Ratio(floored(x.top, x.bottom))
             case "trunc", [x]:
-                return Ratio(truncated(x.top, x.bottom, self._b.dims))
+                with suppress(NeedsNumbers):
+                    return Ratio(self._b.truncated(x.top, x.bottom))
             case "neg", [x]:
                 return Ratio(x.top * -1, x.bottom)
             case "relu", [x]:
@@ -187,10 +189,8 @@ class SizeFormulas:
 
     def _compared(self, op: str, difference: Size) -> Size | None:
         """1 where the comparison holds, and 0 elsewhere."""
-        truths = []
-        for sign, least in _COMPARISONS[op]:
-            truth = _is_natural(size := difference * sign - least)
-            truths.append(_is_natural_unbounded(size) if truth is None and self._any_comparison else truth)
+        margins = (difference * sign - least for sign, least in _COMPARISONS[op])
+        truths = [is_natural(margin, unbounded=self._any_comparison) for margin in margins]
         if 0 in truths:
             return int(op == "not_equal")
         known = [truth for truth in truths if truth is not None]
@@ -198,24 +198,6 @@ class SizeFormulas:
             return None
         holds = sum(known, 1 - len(known))  # of two, one always holds
         return 1 - holds if op == "not_equal" else holds
-
-
-def _is_natural(size: Size) -> Size | None:
-    """1 where `size` is 0 or more, and 0 elsewhere. A floor says that if `size` has bounds."""
-    low, high = bounds(size)
-    if low >= 0 or high < 0:
-        return int(low >= 0)
-    reach = max(-low, high + 1)
-    return None if math.isinf(reach) else (size + int(reach)) // int(reach)
-
-
-def _is_natural_unbounded(size: Size) -> Size | None:
-    """Of two sizes above 0, `p` is at least `q` where `2*p // (p + q)` is 1. Elsewhere that is 0."""
-    assert isinstance(size, Symbolic)
-    gains = [Symbolic((term,)) for term in size.terms if term[1] > 0]
-    p = sum(gains, 1)
-    q = p - size
-    return 2 * p // (p + q) if min(bounds(p)[0], bounds(q)[0]) > 0 else None
 
 
 def _ratio(top: Size, bottom: Size) -> Ratio:

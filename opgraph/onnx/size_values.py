@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from opgraph.onnx.builder import Builder
 from opgraph.onnx.tensors import Known, Tensor, Value
-from opgraph.sizes import Size, bounds, evaluate, names_in, parts_of
+from opgraph.sizes import Size, names_in
 
 
 def lifted(b: Builder, x: Tensor) -> Tensor:
@@ -28,20 +26,3 @@ def size_value(b: Builder, size: Size) -> str:
     return (
         b.param(Known(np.array(size, np.int64))) if isinstance(size, int) else b.shared("scalar", value=size)
     )
-
-
-def floored(top: Size, bottom: Size) -> Size:
-    """`top // bottom` in the shorter of two forms, so that a pad to a multiple cancels against its size."""
-    if isinstance(bottom, int) and bottom > 0:
-        return min(top // bottom, (bottom - 1 - top) // bottom * -1, key=parts_of)
-    return top // bottom
-
-
-def truncated(top: Size, bottom: Size, defaults: Mapping[str, int]) -> Size:
-    """`top / bottom`, rounded toward 0. A size is taken to keep the sign that it has at the `defaults`."""
-
-    def sign(size: Size) -> int:
-        low, high = bounds(size)
-        return -1 if low < 0 and (high <= 0 or evaluate(size, defaults) < 0) else 1
-
-    return floored(top * sign(top), bottom * sign(bottom)) * (sign(top) * sign(bottom))

@@ -16,6 +16,7 @@ from opgraph.dims import ShapesOf
 from opgraph.errors import Error, Place
 from opgraph.files import is_onnx, is_plan, path_of, place_of
 from opgraph.ir import Graph
+from opgraph.ir.graph import graph_in
 from opgraph.plan import Plan
 from opgraph.quantizer import quantize_with_report
 from opgraph.quantizer.fallback import Fallback
@@ -91,11 +92,7 @@ def quantize(
         raise Error(f"dtype {dtype} needs data to calibrate on", hint="f16 and bf16 need none")
 
     upcoming = Upcoming(data)
-    if (
-        data is not None
-        and tracing.is_module(source)
-        and not isinstance(getattr(source, "graph", None), Graph)
-    ):
+    if data is not None and tracing.is_module(source) and not graph_in(source):
         source = _traced(source, upcoming)
     graph = float_graph(source, weights, dims, None if data is None else upcoming.shapes)
     files = [

@@ -81,6 +81,31 @@ def test_sizes_stay_free(body):
     assert graph.dims.keys() == {"N", "H", "W"}
 
 
+TOWARD_ZERO = {
+    "Div": "q = Div(m, i3)",
+    "fmod": "q = Mod<fmod=1>(m, i3)",
+    "a cast": "g = Cast<to=1>(m) r = Div(g, f3) q = Cast<to=7>(r)",
+    "by a negative number": "n = Neg(i2) q = Div(m, n)",
+    "twice": "r = Div(m, i2) n = Sub(i1, r) q = Div(n, i2)",
+    "by a size of either sign": "r = Add(m, m) n = Add(r, i1) q = Div(s, n)",
+}
+
+
+@pytest.mark.parametrize("body", TOWARD_ZERO.values(), ids=TOWARD_ZERO)
+def test_a_division_rounds_toward_zero_whatever_the_sign_at_the_default_size(body):
+    body = f"{SIZES} m = Sub(s, eights) {body} t = Add(s, room) k = Add(q, t) y = ConstantOfShape(k)"
+    model = model_of(f"(float[N, 2, H, W] x) => (float[] y) {{ {body} }}", **ARRAYS)
+    agreeing_at(model, *((1, 2, height, 16 - height) for height in range(1, 10)))
+
+
+def test_a_sign_that_a_conv_ensures_takes_no_formula():
+    body = f"""{SIZES} m = Sub(s, i3) q = Div(m, i2) k = Add(q, i1) whole = Concat<axis=0>(minus, i2, k)
+        c = Conv<strides=[2, 2]>(x, w) y = Reshape(c, whole)"""
+    model = model_of(f"(float[N, 2, H, W] x) => (float[] y) {{ {body} }}", **ARRAYS)
+    graph = agreeing_at(model, (1, 2, 3, 4), (2, 2, 8, 9))
+    assert graph.types["y"].shape[2] == (named("H") - 1) // 2
+
+
 def test_windows_of_a_padded_image_are_put_together_again():
     """As a Swin does. The batch comes back as the number of windows over that of one image."""
     body = f"""{SIZES} r = Mod(s, i4) t = Sub(i4, r) m = Mod(t, i4) pads = Concat<axis=0>(zeros, m)

@@ -13,7 +13,7 @@ from opgraph.errors import Error
 from opgraph.onnx.builder import Builder
 from opgraph.onnx.model import numpy_type
 from opgraph.onnx.signatures import Rule
-from opgraph.onnx.size_values import floored, truncated
+from opgraph.onnx.signs import floored
 from opgraph.onnx.tensors import Known, axis_of, numeric
 from opgraph.sizes import Size, Symbolic, names_in, product
 from opgraph.types import saturate
@@ -51,8 +51,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _div(b: Builder, x: Known, y: Known) -> Known:
-    on_sizes = np.frompyfunc(lambda top, bottom: truncated(top, bottom, b.dims), 2, 1)
-    return _elementwise(_divide, on_sizes)(b, x, y)
+    return _elementwise(_divide, np.frompyfunc(b.truncated, 2, 1))(b, x, y)
 
 
 def _equal_sizes(a: Any, b: Any) -> bool:
@@ -71,7 +70,7 @@ def _equal(b: Builder, x: Known, y: Known) -> Known:
 
 def _mod(b: Builder, x: Known, y: Known, *, fmod: int = 0) -> Known:
     def rest(top: Size, bottom: Size) -> Size:
-        return top - bottom * (truncated(top, bottom, b.dims) if fmod else floored(top, bottom))
+        return top - bottom * (b.truncated(top, bottom) if fmod else floored(top, bottom))
 
     return _elementwise(np.fmod if fmod else np.mod, np.frompyfunc(rest, 2, 1))(b, x, y)
 

@@ -13,8 +13,9 @@ from opgraph.onnx.rules.constants import of_sizes
 from opgraph.onnx.rules.moves import reshaped, with_same_dtype
 from opgraph.onnx.rules.resampling import sliced
 from opgraph.onnx.signatures import Rule
+from opgraph.onnx.signs import floored
 from opgraph.onnx.size_formulas import Ratio, SizeFormulas
-from opgraph.onnx.size_values import floored, lifted
+from opgraph.onnx.size_values import lifted
 from opgraph.onnx.tensors import END, Known, NeedsNumbers, Tensor, Value, axis_of, counts_in
 from opgraph.sizes import Shape, Size, evaluate, product
 from opgraph.types import DTYPES, FLOATS
