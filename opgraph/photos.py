@@ -12,7 +12,7 @@ from opgraph.check import require_types
 from opgraph.errors import Error
 from opgraph.files import path_of, place_of
 from opgraph.inputs import photos, preparation
-from opgraph.inputs.decoders import decode_all
+from opgraph.inputs.decoders import Decode
 from opgraph.inputs.photos import Photo, Placement
 from opgraph.ir import Graph
 from opgraph.plan import Plan
@@ -46,19 +46,25 @@ def read(photo: str | os.PathLike[str] | bytes, plan: Plan) -> Photo:
     return photos.log_warnings(photos.fitted(source, _frame(plan)))
 
 
-def read_folder(folder: str | os.PathLike[str], plan: Plan) -> Generator[tuple[Path, Photo], None, None]:
+def read_folder(
+    folder: str | os.PathLike[str], plan: Plan, *, decoder: str = "cpu"
+) -> Generator[tuple[Path, Photo], None, None]:
     """Each photo in and under `folder` with its path, in order of name, decoded ahead on all cores.
 
-    One that cannot be read is logged and skipped.
+    One that cannot be read is logged and skipped. With `decoder="gpu"`, JPEGs are decoded and scaled there.
     """
-    frame, path = _frame(plan), path_of(folder)
+    from runtime.jpegs import decoder_named
+
+    frame, path, decode = _frame(plan), path_of(folder), decoder_named(decoder)
     if not path.exists():
         raise Error("no such file or folder", place_of(path))
-    return _readable(photos.find(path), frame)
+    return _readable(photos.find(path), frame, decode)
 
 
-def _readable(files: Sequence[Path], frame: photos.Frame) -> Generator[tuple[Path, Photo], None, None]:
-    with closing(decode_all(files, frame)) as decoded:
+def _readable(
+    files: Sequence[Path], frame: photos.Frame, decode: Decode
+) -> Generator[tuple[Path, Photo], None, None]:
+    with closing(decode(files, frame)) as decoded:
         for file, photo in zip(files, decoded, strict=True):
             if isinstance(photo, photos.UnreadablePhoto):
                 photos.pass_over(photo)

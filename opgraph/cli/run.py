@@ -14,6 +14,7 @@ import click
 
 from opgraph.cli.loading import PlanSource, build_engine, weights_file
 from opgraph.cli.options import PATH, engine_options, input_options, json_option, plan_source
+from opgraph.cli.shadowing import require_our_runtime
 from opgraph.cli.targets import check_target, data_paths
 from opgraph.cli.terminal import progress, say, say_json, say_table
 from opgraph.errors import Error
@@ -32,6 +33,12 @@ if TYPE_CHECKING:
 @click.option("--random", is_flag=True, help="Fill missing inputs and weights with seeded values.")
 @click.option("--top", type=click.IntRange(1), metavar="K", help="Print each sample's K best classes.")
 @click.option("-o", "--output", type=PATH, help="Write the outputs to an .npz or .safetensors file.")
+@click.option(
+    "--decoder",
+    type=click.Choice(["cpu", "gpu"]),
+    default="cpu",
+    help="Where to decode and scale JPEGs. The GPU's pixels differ a little. Default: cpu.",
+)
 @plan_source
 @engine_options()
 @json_option
@@ -42,6 +49,7 @@ def run(
     random: bool,
     top: int | None,
     output: Path | None,
+    decoder: str,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
@@ -52,12 +60,16 @@ def run(
     from opgraph.files.arrays import write_arrays
     from opgraph.inputs.feed import open_feed
 
+    require_our_runtime()
+    from runtime.jpegs import decoder_named
+
+    decode = decoder_named(decoder, options["device"])
     plan = source.load("always" if random else "never", seed).plan
     if output:
         read = [weights_file(plan.graph, source.weights), *data_paths(given)]
         check_target(output, (".npz", ".safetensors"), read)
     scores = _scores_port(plan) if top else None
-    feed = open_feed(plan, given, seed if random else None)
+    feed = open_feed(plan, given, seed if random else None, decode=decode)
     kept = plan.outputs if output or not scores else ()
     needed = kept or ([scores] if scores else [])
     parts: dict[str, list[np.ndarray]] = {port.name: [] for port in kept}

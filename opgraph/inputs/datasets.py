@@ -14,7 +14,7 @@ import numpy as np
 from opgraph.errors import Error, Place
 from opgraph.files import shards, unreadable
 from opgraph.files.arrays import UNNAMED, array_names, raw_dtype, read_stored
-from opgraph.inputs.decoders import decode_all
+from opgraph.inputs.decoders import Decode, decode_all
 from opgraph.inputs.photos import Frame, Photo, UnreadablePhoto, find, read
 
 # The dtypes that the safetensors library can hand to NumPy.
@@ -43,7 +43,7 @@ def of_array(array: np.ndarray) -> Data:
     return Data(array.shape, lambda: array, rows, unnamed=array.dtype == UNNAMED)
 
 
-def of_photos(path: Path, frame: Frame) -> Data:
+def of_photos(path: Path, frame: Frame, decode: Decode = decode_all) -> Data:
     files = find(path)
     depth = len(path.parts) if path.is_dir() else 0
     labels = tuple(os.path.join(*file.parts[depth:]) for file in files)
@@ -57,7 +57,7 @@ def of_photos(path: Path, frame: Frame) -> Data:
         lambda: next(rows(len(files))),
         rows,
         labels,
-        lambda indices: decode_all([files[index] for index in indices], frame),
+        lambda indices: decode([files[index] for index in indices], frame),
     )
 
 

@@ -6,14 +6,14 @@ A thread for each core takes chunks of them. In a long run it passes them to a p
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from opgraph.errors import Error
 from opgraph.inputs.photos import Frame, Photo, UnreadablePhoto, fitted
@@ -24,6 +24,8 @@ CHUNK_PHOTOS = 16
 CHUNK_PIXEL_BYTES = 4 << 20
 CHUNK_FILE_BYTES = 2 << 20  # so that large photos are shared out evenly, and Ctrl-C need not wait for many
 CHUNKS_AHEAD = 2  # for each core
+
+Decode: TypeAlias = Callable[[Sequence[Path], Frame], Generator[Photo | UnreadablePhoto, None, None]]
 
 
 def cores() -> int:
@@ -38,14 +40,10 @@ def decode_all(files: Sequence[Path], frame: Frame) -> Generator[Photo | Unreada
     processes = _Processes() if is_long else None
     decode = processes.decode if processes else _decode
     threads = ThreadPoolExecutor(count, "opgraph-photos")
-    most = min(CHUNK_PHOTOS, CHUNK_PIXEL_BYTES // math.prod(frame.shape), len(files) // (4 * count))
-    started = (threads.submit(decode, chunk, frame) for chunk in _chunks(files, max(most, 1)))
+    most = min(CHUNK_PHOTOS, CHUNK_PIXEL_BYTES // frame.nbytes, len(files) // (4 * count))
     try:
-        ahead: deque[Future] = deque(itertools.islice(started, CHUNKS_AHEAD * count))
-        while ahead:
-            photos = ahead.popleft().result()
-            ahead.extend(itertools.islice(started, 1))
-            yield from photos
+        parts = chunks(files, most, CHUNK_FILE_BYTES)
+        yield from in_order(threads, lambda chunk: decode(chunk, frame), parts, CHUNKS_AHEAD * count)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         if processes:
@@ -55,14 +53,26 @@ def decode_all(files: Sequence[Path], frame: Frame) -> Generator[Photo | Unreada
             processes.close()
 
 
-def _chunks(files: Sequence[Path], most: int) -> Iterator[list[str]]:
+def in_order(
+    threads: ThreadPoolExecutor, decode: Callable[[list[str]], list], parts: Iterable[list[str]], ahead: int
+) -> Iterator[Photo | UnreadablePhoto]:
+    """The photos of each chunk of files, while the next `ahead` chunks are decoded."""
+    started = (threads.submit(decode, chunk) for chunk in parts)
+    waiting = deque(itertools.islice(started, ahead))
+    while waiting:
+        photos = waiting.popleft().result()
+        waiting.extend(itertools.islice(started, 1))
+        yield from photos
+
+
+def chunks(files: Sequence[Path], most: int, most_bytes: int) -> Iterator[list[str]]:
     chunk: list[str] = []
     size = 0
     for file in map(os.fspath, files):
         chunk.append(file)
         with suppress(OSError):  # its reader will say why
             size += os.stat(file).st_size
-        if len(chunk) == most or size >= CHUNK_FILE_BYTES:
+        if len(chunk) >= most or size >= most_bytes:
             yield chunk
             chunk, size = [], 0
     if chunk:
@@ -88,7 +98,7 @@ class _Processes:
 
     def decode(self, files: Sequence[str], frame: Frame) -> list[Photo | UnreadablePhoto]:
         if (thread := threading.get_ident()) not in self._started:
-            self._started[thread] = Worker(max(CHUNK_PIXEL_BYTES, math.prod(frame.shape)))
+            self._started[thread] = Worker(max(CHUNK_PIXEL_BYTES, frame.nbytes))
         if self._killed:
             return []
         try:

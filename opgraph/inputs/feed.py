@@ -15,6 +15,7 @@ from opgraph.errors import Diagnostic, Error, Place, WrongCall, did_you_mean
 from opgraph.files.arrays import UNNAMED, as_f8, check_unnamed
 from opgraph.inputs import datasets, photos
 from opgraph.inputs.datasets import Data
+from opgraph.inputs.decoders import Decode, decode_all
 from opgraph.inputs.photos import Photo, Placement, UnreadablePhoto
 from opgraph.inputs.recycling import Recycler
 from opgraph.plan import Plan
@@ -166,6 +167,7 @@ def open_feed(
     option: str = "--input",
     *,
     samples: bool = False,
+    decode: Decode = decode_all,
 ) -> Feed:
     """`given` holds `[NAME=]PATH`s. With a `seed`, inputs that are left out get random values.
 
@@ -174,7 +176,7 @@ def open_feed(
     shapes = _shapes(plan)
     data: dict[str, Data] = {}
     for argument in given:
-        for name, values in _opened(plan, argument, option).items():
+        for name, values in _opened(plan, argument, option, decode).items():
             if data.setdefault(name, values) is not values:
                 raise WrongCall(f"{option}: input {name} is given twice")
             if values.unnamed:
@@ -253,7 +255,7 @@ def arrays_in(inputs: Sequence[str], name: str | None, path: Path) -> dict[str, 
     raise Error(f"has no array named {name or ' or '.join(inputs)}", Place(str(path)), holds)
 
 
-def _opened(plan: Plan, argument: str, option: str) -> dict[str, Data]:
+def _opened(plan: Plan, argument: str, option: str, decode: Decode) -> dict[str, Data]:
     inputs = [port.name for port in plan.inputs]
     name, path = named_path(inputs, argument)
     if not photos.names_photos(path) and (found := arrays_in(inputs, name, path)):
@@ -267,7 +269,7 @@ def _opened(plan: Plan, argument: str, option: str) -> dict[str, Data]:
             raise photos.needs_normalization(name, type, Place(str(path)))
         message = f"input {name} is {type}, so it takes no photos, which have rank 4 and 1 or 3 channels"
         raise Error(message, Place(str(path)), "give prepared values in a .npy file")
-    return {name: datasets.of_photos(path, frame)}
+    return {name: datasets.of_photos(path, frame, decode)}
 
 
 def _random(plan: Plan, name: str, dims: Mapping[str, int], seed: int) -> np.ndarray:

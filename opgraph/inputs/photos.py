@@ -62,6 +62,10 @@ class Frame:
         sizes = (self.height, self.width)
         return (*sizes, self.channels) if self.nhwc else (self.channels, *sizes)
 
+    @property
+    def nbytes(self) -> int:
+        return self.channels * self.height * self.width
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -73,6 +77,11 @@ class Placement:
     size: tuple[int, int]
     scale: tuple[float, float]
     offset: tuple[float, float]
+
+    @classmethod
+    def of(cls, size: tuple[int, int], box: tuple[float, float, float, float]) -> Placement:
+        """From the left, top, width and height that the photo has in the input."""
+        return cls(size, (box[2] / size[0], box[3] / size[1]), box[:2])
 
     def to_photo(self, boxes: ArrayLike) -> np.ndarray:
         """Boxes `[…, 4]` of x1, y1, x2, y2, or points `[…, 2]`, from the input's pixels to the photo's.
@@ -197,7 +206,7 @@ def fitted(source: str | Path | bytes, frame: Frame, max_pixels: int | None = No
         decoded = decode(source, mode, max(size), max_pixels)
     except Error as error:
         raise UnreadablePhoto(error.diagnostics) from None
-    image, (left, top, width, height) = fit(decoded.image, size, frame.fit)
+    image, box = fit(decoded.image, size, frame.fit)
     pixels = np.asarray(image).reshape(frame.height, frame.width, frame.channels)
-    placement = Placement(decoded.size, (width / decoded.size[0], height / decoded.size[1]), (left, top))
+    placement = Placement.of(decoded.size, box)
     return Photo(pixels if frame.nhwc else pixels.transpose(2, 0, 1).copy(), placement, decoded.warnings)

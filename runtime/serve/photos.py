@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -23,7 +22,7 @@ class Decoders:
     """A decoder for each core, if there are `frames`. Any thread may make it, and the event loop uses it."""
 
     def __init__(self, frames: Iterable[Frame]) -> None:
-        nbytes = max((math.prod(frame.shape) for frame in frames), default=0)
+        nbytes = max((frame.nbytes for frame in frames), default=0)
         self._idle: asyncio.LifoQueue[_Process | _Thread] = asyncio.LifoQueue()  # the last has warm caches
         for _ in range(min(cores(), MAX_DECODERS) if nbytes else 0):
             self._idle.put_nowait(_Process(nbytes) if worker.IS_AVAILABLE else _Thread())

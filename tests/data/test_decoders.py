@@ -15,6 +15,7 @@ from PIL import Image
 import opgraph
 import opgraph.photos
 from opgraph.inputs import decoders
+from opgraph.inputs.recycling import Recycler
 
 GRAPH = "opgraph 1\ngraph g(N=1) {\ninput x: u8[N, 3, 8, 8](layout=nhwc)\noutput y = relu(x)\n}"
 PIXELS = np.random.default_rng(0).integers(0, 256, (90, 8, 8, 3), np.uint8)
@@ -78,6 +79,17 @@ def test_it_reads_only_a_little_ahead(folder, plan, processes, monkeypatch):
     assert 2 <= len(read) <= 10
 
 
+def test_memory_is_used_again_only_once_no_view_of_it_is_left():
+    recycler = Recycler()
+    view = recycler.empty((4, 100))[1:].T[0]
+    other = recycler.empty((4, 100))
+    assert not np.shares_memory(view, other)
+    address = view.ctypes.data - 100
+    del view
+    assert recycler.empty((3, 100)).ctypes.data == address
+    assert recycler.empty((5, 100)).shape == (5, 100)
+
+
 def test_a_process_that_dies_is_an_error_that_names_its_photos(folder, plan, processes, monkeypatch):
     monkeypatch.setattr(decoders, "PHOTOS_FOR_A_PROCESS", 1)
     monkeypatch.setattr(decoders, "CHUNK_PHOTOS", 2)
@@ -106,6 +118,7 @@ def test_an_unguarded_script_runs_once_and_leaves_no_process(end, folder, tmp_pa
     [
         (lambda plan: opgraph.photos.read_folder("absent", plan), "absent: no such file or folder"),
         (lambda plan: opgraph.photos.read_folder(".", plan.graph), "must be a Plan, not Graph"),
+        (lambda plan: opgraph.photos.read_folder(".", plan, decoder="cuda"), "decoder must be cpu or gpu"),
         (lambda plan: opgraph.photos.read(b"text", plan), "not a photo in a known format"),
         (lambda plan: opgraph.photos.read(PIXELS[0], plan), "ndarray"),
         (lambda plan: opgraph.photos.prepare(plan.graph, fit="pad"), "fit must be one of"),

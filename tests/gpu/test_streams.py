@@ -2,6 +2,7 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -116,6 +117,19 @@ def test_a_compiled_module_uses_pytorchs_stream_and_allocator(stalled, cupy, tor
     np.testing.assert_array_equal(found.cpu().numpy(), expected)
 
 
+def test_a_compiled_module_takes_any_layout_and_batch_size(torch):
+    from opgraph.torch import compile
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.ReLU()).cuda().eval()
+    x = torch.randn(4, 16, 8, 8, device="cuda")
+    fast = compile(model, data=x, tune=False, backends=["cuda"])
+    misaligned = torch.cat([x.ravel()[:1], x.ravel()])[1:].view(x.shape)
+    last, apart = x.contiguous(memory_format=torch.channels_last), x.repeat_interleave(2, 2)[:, :, ::2]
+    for given in 2 * [x, -x, misaligned, last, apart, x[:1].expand(x.shape), x[1:], x[:3]]:
+        expected = runtime.execute(fast.plan, given.cpu(), "cpu")["output"]
+        np.testing.assert_array_equal(fast(given).cpu().numpy(), expected)
+
+
 def test_a_compiled_module_follows_its_model_to_the_gpu(torch):
     from opgraph.torch import compile
 
@@ -156,3 +170,12 @@ def test_a_host_batch_is_copied_while_the_last_one_waits_to_compute(plan, engine
         copies.synchronize()
     for batch, finish in zip(batches, under_way, strict=True):
         assert_as_on_cpu(plan, batch, finish())
+
+
+def test_threads_that_map_at_once_share_one_arena(plan, engine):
+    batches = [inputs_for(plan, seed) for seed in range(4)]
+    with ThreadPoolExecutor(len(batches)) as threads:
+        results = list(threads.map(lambda batch: list(engine.map([batch] * 50)), batches))
+    assert len(engine._executor.contexts.idle) == 1
+    for batch, outputs in zip(batches, results, strict=True):
+        assert_as_on_cpu(plan, batch, outputs[-1])

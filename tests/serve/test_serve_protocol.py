@@ -5,7 +5,9 @@ import gzip
 import io
 import json
 import math
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import opgraph
 import runtime
 from opgraph import resources
+from opgraph.inputs import worker
 from runtime.device import gpu_fault
 
 EXTREMES = {
@@ -198,6 +201,19 @@ def test_photos_are_decoded_and_fitted_as_the_graph_says(client, server):
     assert server.infer("brightest", {"inputs": [in_json]})[1]["outputs"][0]["data"] == rows.ravel().tolist()
     with pytest.raises(InferenceServerException, match=r"\[400\] input image, photo 1: .*not a photo"):
         client.infer("brightest", [given("image", np.array([files[0], b"text"], object))])
+
+
+@pytest.mark.skipif(not worker.IS_AVAILABLE, reason="photos are decoded in threads")
+def test_a_decoder_that_is_killed_is_replaced(client, server):
+    request = [given("image", np.array([png(8, 8, 200)], object))]
+    client.infer("brightest", request)
+    tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
+    children = [int(child) for task in tasks for child in (task / "children").read_text().split()]
+    decoders = [c for c in children if worker.__name__ in Path(f"/proc/{c}/cmdline").read_text()]
+    assert decoders
+    for decoder in decoders:
+        os.kill(decoder, signal.SIGKILL)
+    assert client.infer("brightest", request).as_numpy("y").ravel().tolist() == [200] * 4
 
 
 @pytest.mark.usefixtures("in_a_new_folder")

@@ -29,11 +29,11 @@ class Transfer:
         self,
         inputs: Sequence[np.ndarray],
         run: Callable[[list[Any]], list[Any]],
-        copy: Callable[[Any, Any, Any], None],
+        copy: Callable[[Any, Any, Any], None] | None,
         copies: Any,
         work: Any,
     ) -> None:
-        self._copy = copy  # to one array from another, on a stream
+        self._copy = copy  # to one array from another, on a stream; for results that are not row-major
         self._held: list[Any] = []  # all that the GPU may still touch
         self._done: Any = None
         try:
@@ -68,6 +68,7 @@ class Transfer:
     def _fetch(self, array: Any, stream: Any) -> np.ndarray:
         dense = driver.bits(array)
         if not dense.flags.c_contiguous:
+            assert self._copy
             self._copy(dense := cupy.empty(dense.shape, dense.dtype), array, stream)
         staged = _pinned(dense.shape, dense.dtype)
         self._held += [array, dense]
