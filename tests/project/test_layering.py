@@ -118,7 +118,7 @@ def test_running_a_stored_plan_imports_no_reader_and_no_pass():
 IMPORTERS = {
     "cupy": ("runtime",),
     "cudnn": ("runtime.gpu.cudnn",),
-    "runtime": ("runtime", "opgraph.cli", "opgraph.probes", "opgraph.torch"),
+    "runtime": ("runtime", "opgraph.cli", "opgraph.photos", "opgraph.probes", "opgraph.torch"),
     "pygls": ("opgraph.editor",),
     "click": ("opgraph.cli",),
     "torch": ("opgraph.torch", "opgraph.tracing"),
