@@ -100,6 +100,7 @@ CASES = {
     "transposed, in a concat": ("hopper_conv", decoder(2, 7, 9, 64, 32)),
     "transposed, ragged": ("hopper_conv", transposed((2, 40, 7, 9), 21, (3, 2), "stride=[3, 2]", 7, "u8")),
     "transposed, 3-D": ("hopper_conv", transposed((1, 32, 3, 5, 6), 48, (2, 2, 2), "stride=2")),
+    "transposed, overlapping": ("hopper_conv", transposed((2, 48, 7, 9), 40, (4, 3), "stride=2, pad=1")),
     "phases": ("phases", transposed((2, 48, 7, 9), 40, (4, 3), "stride=2, pad=1")),
     "phases, zero padding": (
         "phases",

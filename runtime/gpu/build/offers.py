@@ -200,7 +200,7 @@ def _thin_conv(problems: Sequence[Problem]) -> tuple[Problem | None, Problem, Se
 def _own(problem: Problem, target: Target) -> Offers:
     """The mma.sync kernels take the bytes that the others refuse or are poor at."""
     if transposed.is_transposed(problem):
-        yield from _transposed(problem, target)
+        yield from phases.offers(problem, target, _own)
         return
     found = list(_hopper_or_depthwise(problem, target))
     if problem.sources[0].dtype in ("i8", "u8") and not _has_offer(found):
@@ -218,12 +218,6 @@ def _hopper_or_depthwise(problem: Problem, target: Target) -> Offers:
         yield from hopper_matmul.offers(problem, target)
     elif wgmma.is_byte_product(problem, target):
         yield from hopper_conv.offers(problem, target)
-
-
-def _transposed(problem: Problem, target: Target) -> Offers:
-    is_one = wgmma.is_byte_product(problem, target) and transposed.is_one_product(problem)
-    found = list(hopper_conv.offers(problem, target)) if is_one else []
-    yield from found if _has_offer(found) else phases.offers(problem, partial(_own, target=target))
 
 
 def _has_offer(found: Sequence[Offer | Refusal]) -> bool:

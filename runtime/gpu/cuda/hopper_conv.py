@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from operator import floordiv
+from operator import floordiv, mul
 
 import numpy as np
 
@@ -67,10 +67,7 @@ def _of_several_kinds(ranked: list[Tiling], kind: Callable[[Tiling], object]) ->
 def _as_conv(problem: Problem, prologue: Problem | None) -> Conv:
     head = problem.product
     if head.form == "conv_transpose":
-        plain, outputs = transposed.as_one_product(problem)
-        wgmma.require_constant_weights(plain)
-        shape = outputs.result.shape
-        return replace(implicit_gemm.of_conv(plain), outputs=outputs, positions=shape[:4], phases=shape[4:-1])
+        return implicit_gemm.of_phases(transposed.as_one_product(problem))
     wgmma.require_constant_weights(problem)
     if head.groups > 1 and problem.sources[0].itemsize > 1:  # a zero weight would not cancel another's NaN
         raise Unfit("it takes groups of 8-bit integers only")
@@ -162,7 +159,11 @@ def _describe_conv(source: KernelSource, conv: Conv) -> None:
     source.define(PHASE_PITCH=ceil_div(conv.outputs.result.shape[-1], 16) * 16)
     source.define(HAS_PROLOGUE=bool(conv.prologue), CHANNELS=conv.w.shape[4] * bool(conv.prologue))
     source.lines.append(f"using Source = {conv.x.dtype if conv.prologue else 'i8'};")
-    source.sizes(Phases=conv.phases)
+    source.sizes(
+        Phases=conv.phases, Shifts=[shift for shift, _ in conv.bounds], Ends=[end for _, end in conv.bounds]
+    )
+    covered = map(mul, conv.positions[1:], conv.phases)
+    source.define(Clips=[int(n != end) for n, (_, end) in zip(covered, conv.bounds, strict=True)])
     for axis, letter in enumerate("DHW"):
         values = {
             "TAPS": conv.w.shape[1 + axis],

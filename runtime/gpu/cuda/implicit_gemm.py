@@ -13,6 +13,7 @@ from runtime.gpu.cuda import wgmma
 from runtime.gpu.cuda.products import matrices
 from runtime.gpu.cuda.staging import arranged, is_arranged
 from runtime.gpu.problem.candidates import Launch, Problem
+from runtime.gpu.problem.transposed import OneProduct
 from runtime.gpu.problem.varying import varies
 from runtime.gpu.problem.views import View, channels_last, in_3d, round_up, row_major
 
@@ -32,13 +33,17 @@ class Conv:
     pads: tuple[tuple[int, int], ...] = ((0, 0),) * 3  # with stored zeros, which TMA can make
     groups: int = 1
     span: int = 0  # with groups, the filters in a tile
-    phases: tuple[int, ...] = ()
+    bounds: tuple[tuple[int, int], ...] = ()  # those of a `OneProduct`
     prologue: Problem | None = None  # with the rows of `outputs`
     pool: Problem | None = None  # a max pool of 2 × 2 after it
 
     @property
     def filters(self) -> int:
         return self.w.shape[0]
+
+    @property
+    def phases(self) -> tuple[int, ...]:
+        return self.outputs.result.shape[4:-1] if self.bounds else ()
 
     @cached_property
     def operand_bytes(self) -> tuple[int, int]:
@@ -119,6 +124,12 @@ def of_conv(problem: Problem, prologue: Problem | None = None) -> Conv:
     conv = Conv(tuple(staging), wgmma.in_bytes(in_3d(image)), in_3d(w), outputs, outputs.result.shape[:4])
     conv = replace(conv, axes=x.rank - 2, stride=stride, dilation=dilation, pads=pads, groups=head.groups)
     return replace(conv, prologue=prologue and prologue.reshape_outputs(in_3d))
+
+
+def of_phases(product: OneProduct) -> Conv:
+    wgmma.require_constant_weights(product.conv)
+    positions = product.outputs.result.shape[:4]
+    return replace(of_conv(product.conv), outputs=product.outputs, positions=positions, bounds=product.bounds)
 
 
 def of_matmul(problem: Problem) -> Conv:

@@ -40,6 +40,20 @@ class _Phase:
         return self.count + (max(len(self.taps), 1) - 1) * self.dilation
 
 
+@dataclass(frozen=True)
+class OneProduct:
+    """All phases as one conv, with a set of filters for each. A set is padded to 16.
+
+    `outputs` are [N, D, H, W, the three axes of phases, K], but that an operand which varies by filter alone
+    is a row with all the sets. Along an axis they begin some pixels before the result, and may end after it.
+    """
+
+    conv: Problem
+    outputs: Problem
+    bounds: tuple[tuple[int, int], ...]  # for D, H and W: those pixels before, and the result's size
+    waste: float  # its terms, over those that are not zero
+
+
 def is_transposed(problem: Problem) -> bool:
     """A transposed conv of 8-bit integers with constant, signed weights."""
     head = problem.step.head
@@ -49,51 +63,63 @@ def is_transposed(problem: Problem) -> bool:
     return bool(w.is_constant and w.dtype == "i8" and x.size)
 
 
-def is_one_product(problem: Problem) -> bool:
-    """Whether each output meets one pixel, and each pixel makes a whole window of outputs."""
+def as_one_product(problem: Problem) -> OneProduct:
     head, (x, w) = problem.product, problem.sources
     assert head.slide
-    sizes = tuple(size * step for size, step in zip(x.shape[2:], head.slide.stride, strict=True))
-    is_tiled = w.shape[2:] == head.slide.stride and sizes == problem.result.shape[2:]
-    is_dense = max(head.slide.dilation) == head.groups == 1 and not any(map(any, problem.pads()))
-    operands = map(in_3d, problem.operands)
-    return is_tiled and is_dense and all(view.is_constant or view.varies_by_row for view in operands)
-
-
-def as_one_product(problem: Problem) -> tuple[Problem, Problem]:
-    """A 1×1 conv with a set of filters for each tap, and its outputs as [N, D, H, W, the 3 axes of taps, K].
-
-    Each set is padded to 16 filters. The operands that vary by filter alone are rows with all the sets.
-    """
-    if not is_transposed(problem) or not is_one_product(problem):
-        raise Unfit("it takes a transposed conv of 8-bit integers whose window is its stride")
-    x, w = problem.sources
-    channels, filters = w.shape[:2]
-    window, pitch, ones = (1, 1, *w.shape[2:])[-3:], round_up(filters, 16), (1,) * (x.rank - 2)
-    columns = math.prod(window) * pitch
+    if not is_transposed(problem) or head.groups > 1:
+        raise Unfit("it takes a transposed conv of 8-bit integers in one group")
+    if not all(view.is_constant or view.varies_by_row for view in map(in_3d, problem.operands)):
+        raise Unfit("an operand that varies by channel is not constant")
+    stride, (channels, filters), sizes = head.slide.stride, w.shape[:2], problem.result.shape[2:]
+    each = zip(w.shape[2:], head.slide.dilation, stride, problem.pads(), strict=True)
+    shifts, places = zip(
+        *(_places(taps, spacing, step, pad[0]) for taps, spacing, step, pad in each), strict=True
+    )
+    counts = [ceil_div(size + shift, step) for size, shift, step in zip(sizes, shifts, stride, strict=True)]
+    firsts = [min(pixel for _, pixel in taps) for taps in places]
+    window = [max(pixel for _, pixel in taps) - first + 1 for taps, first in zip(places, firsts, strict=True)]
+    pitch, sets = round_up(filters, 16), math.prod(stride)
 
     def pack(weights: np.ndarray) -> np.ndarray:
-        return np.pad(weights.reshape(channels, filters, -1).T, ((0, 0), (0, pitch - filters), (0, 0)))
+        spread = np.zeros((*stride, pitch, channels, *window), weights.dtype)
+        for tap in np.ndindex(*w.shape[2:]):
+            phase, pixel = zip(*(taps[index] for taps, index in zip(places, tap, strict=True)), strict=True)
+            spread[phase][(slice(filters), slice(None), *np.subtract(pixel, firsts))] = weights[(..., *tap)].T
+        return spread
 
     def repeated(values: np.ndarray) -> np.ndarray:
-        return np.tile(np.pad(values, (0, pitch - filters)), math.prod(window))
+        return np.tile(np.pad(values, (0, pitch - filters)), sets)
 
-    def by_tap(view: View) -> View:
-        view = in_3d(view)
+    def by_phase(view: View) -> View:
+        shift = sum(pixels * step for pixels, step in zip(shifts, view.strides[2:], strict=True))
+        view, steps = in_3d(view), (1, 1, *stride)[-3:]
         if not view.varies_by_row and view.is_constant:
-            row = repacked(view.strided([filters], view.strides[4:]), f"sets of {pitch}", [columns], repeated)
-            return row.expanded(0, 7)
-        across = (stride * taps for stride, taps in zip(view.strides[1:4], window, strict=True))
-        split = view.strided(
-            (*in_3d(x).shape[:4], *window, filters), (view.strides[0], *across, *view.strides[1:])
-        )
+            row = view.strided([filters], view.strides[4:])
+            return repacked(row, f"sets of {pitch}", [sets * pitch], repeated).expanded(0, 7)
+        across = (own * step for own, step in zip(view.strides[1:4], steps, strict=True))
+        shape = (view.shape[0], *(1, 1, *counts)[-3:], *steps, filters)
+        split = view.strided(shape, (view.strides[0], *across, *view.strides[1:]), -shift)
         return replace(split, margins=view.margins and (*[(0, 0)] * 7, view.margins[4]))
 
-    weights = repacked(w, "sets of filters", (columns, channels, *ones), pack)
-    conv = _as_conv(problem, x, weights, Slide(ones, ones, ((0, 0),) * len(ones)))
-    outputs = problem.reshape_outputs(by_tap)
+    weights = repacked(w, f"sets of filters {places}", (sets * pitch, channels, *window), pack)
+    lengths = [count + taps - 1 for count, taps in zip(counts, window, strict=True)]
+    conv = _as_conv(problem, x, weights, firsts, lengths, (1,) * len(stride))
     sums = _zero_point_sums(problem, weights)
-    return replace(conv, operands=()), _with_offset_sums(outputs, sums and sums.expanded(0, 7))
+    outputs = _with_offset_sums(problem.reshape_outputs(by_phase), sums and sums.expanded(0, 7))
+    bounds = (*[(0, 1)] * 2, *zip(shifts, sizes, strict=True))[-3:]
+    return OneProduct(
+        replace(conv, operands=()), outputs, bounds, sets * math.prod(window) / math.prod(w.shape[2:])
+    )
+
+
+def _places(taps: int, dilation: int, stride: int, pad: int) -> tuple[int, list[tuple[int, int]]]:
+    """The shift that makes the window shortest, and each tap's phase and pixel. Phase r of position q is
+    output `q * stride + r - shift`, and the pixel counts from q.
+    """
+    reach, pad = (taps - 1) * dilation, pad.__index__()
+    shift = min(range(stride), key=lambda shift: ((shift - pad) % stride + reach) // stride)
+    places = (divmod(tap * dilation - pad + shift, stride) for tap in range(taps))
+    return shift, [(phase, -back) for back, phase in places]
 
 
 def border(problem: Problem) -> tuple[tuple[int, int], ...]:
@@ -154,27 +180,36 @@ def _phase(problem: Problem, image: View, origin: Sequence[int], phases: Sequenc
         )
         return replace(part, margins=view.margins and ((0, 0), view.margins[1], *[(0, 0)] * len(phases)))
 
-    pads = []
-    for axis, phase in enumerate(phases, 2):
-        start = origin[axis - 2] + phase.start
-        before, after = max(-start, 0), max(start + phase.length - image.shape[axis], 0)
-        if lower(length := phase.length - before - after) < 1:
-            raise Unfit("a phase meets no pixel")
-        image = image.sliced(axis, start + before, length)
-        pads.append((before, after))
     how = f"phase {head.groups} {[phase.taps for phase in phases]}"
     weights = repacked(w, how, (filters, *window, channels), pack).permuted(inverse(channels_last(rank)))
-    slide = Slide((1,) * len(phases), tuple(phase.dilation for phase in phases), tuple(pads))
     x = image.strided((image.shape[0], w.shape[0], *image.shape[2:]), image.strides)
-    conv = _as_conv(problem.reshape_outputs(outputs), x, weights, slide)
+    starts = [before + phase.start for before, phase in zip(origin, phases, strict=True)]
+    lengths, dilation = zip(*((phase.length, phase.dilation) for phase in phases), strict=True)
+    conv = _as_conv(problem.reshape_outputs(outputs), x, weights, starts, lengths, dilation)
     sums = _zero_point_sums(problem, weights)
     return _with_offset_sums(conv, sums and sums.expanded(1, rank - 2).broadcast(conv.result.shape))
 
 
-def _as_conv(problem: Problem, x: View, weights: View, slide: Slide) -> Problem:
-    centre = 128 * (x.dtype == "u8")
-    head = Product("conv", slide, problem.product.groups, x_fill=centre, x_offset=centre)
-    return replace(problem, step=replace(problem.step, head=head), sources=(x, weights))
+def _as_conv(
+    problem: Problem,
+    x: View,
+    weights: View,
+    starts: Sequence[int],
+    lengths: Sequence[int],
+    dilation: tuple[int, ...],
+) -> Problem:
+    """A conv of stride 1 whose windows cover `lengths` of x's pixels from `starts` on, in it or outside."""
+    head, pads = problem.product, []
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True), 2):
+        before, after = max(-start, 0), max(start + length - x.shape[axis], 0)
+        if lower(length - before - after) < 1:
+            raise Unfit("a phase meets no pixel")
+        x = x.sliced(axis, start + before, length - before - after)
+        pads.append((before, after))
+    slide, centre = Slide((1,) * len(pads), dilation, tuple(pads)), 128 * (x.dtype == "u8")
+    fill = head.x_fill if any(map(any, pads)) else centre
+    conv = Product("conv", slide, head.groups, x_fill=fill, x_offset=centre)
+    return replace(problem, step=replace(problem.step, head=conv), sources=(x, weights))
 
 
 def _zero_point_sums(problem: Problem, weights: View) -> View | None:

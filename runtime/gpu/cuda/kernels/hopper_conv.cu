@@ -145,7 +145,12 @@ template <int LIMIT> DEVICE int seek(const Args& args, Row& row, int first_filte
     if constexpr (Phases::COUNT) {
         Phases::split(args, Index(filter / PHASE_PITCH), row.at + Rows::COUNT - Phases::COUNT);
         const int count = row.seek<RUN, 16, LIMIT>(args, filter % PHASE_PITCH);
-        return FILTERS % WIDTH == 0 || filter < FILTERS ? count : 0;
+        bool exists = FILTERS % WIDTH == 0 || filter < FILTERS;
+        UNROLL for (int i = 0; i < Phases::COUNT; i++) {
+            const u32 place = row.at[1 + i] * Phases::at(args, i) + row.at[4 + i] - Shifts::at(args, i);
+            exists &= !Clips::at(i) || place < Ends::at(args, i);
+        }
+        return exists ? count : 0;
     } else {
         const int count = row.seek<RUN, SPAN, LIMIT>(args, filter);
         return SPAN == WIDTH || column < SPAN ? count : 0;
