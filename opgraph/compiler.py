@@ -13,6 +13,7 @@ from opgraph.dims import merged_dims, with_dims
 from opgraph.errors import Error
 from opgraph.files import is_onnx, is_plan
 from opgraph.lowering import lower
+from opgraph.padding import with_padding_zeroed
 from opgraph.passes import optimize
 from opgraph.plan import Plan
 from opgraph.plan.file import load
@@ -24,15 +25,23 @@ def compile(
     source: Any,
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
+    *,
+    zero_padding: bool = False,
 ) -> Plan:
     """Compiles a graph or ONNX file, a JSON document, a Graph, Quantized, ModelProto or ExportedProgram.
 
     `weights` is a `.safetensors` or `.npz` file or a dict of arrays; by default, the file that the graph
     names. `dims` replaces the defaults of named sizes, which are the sizes that an engine builds ahead.
     An ONNX model holds its own weights, and there `weights` binds inputs to constants. Needs no GPU.
+
+    `zero_padding` puts zeros where an encoder's outputs have padded tokens, so that a GPU can skip those.
     """
     is_path = isinstance(source, str | os.PathLike)
     if isinstance(source, Plan) or (is_path and is_plan(source)):
+        if zero_padding:
+            raise Error(
+                "a plan's padding cannot be zeroed now", hint="compile its graph again with that option"
+            )
         return _reopen(source, weights, dims)
     if isinstance(source, str) and "\n" in source:
         raise Error("compile takes a path, not a graph's text", hint="pass opgraph.parse(text)")
@@ -40,7 +49,8 @@ def compile(
         source, weights, dims = onnx.read(source, weights, dims), None, None
     elif is_path:
         source = graphfile.read(source)
-    return lower(optimize(bound_graph(source, weights, dims)))
+    graph = bound_graph(source, weights, dims)
+    return lower(optimize(with_padding_zeroed(graph) if zero_padding else graph))
 
 
 def _reopen(source: Plan | str | os.PathLike[str], weights: object, dims: Mapping[str, int] | None) -> Plan:

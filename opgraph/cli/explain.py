@@ -22,8 +22,10 @@ def explain(source: PlanSource, options: dict[str, Any], as_json: bool) -> None:
     """Says what each step fuses, why it ends there, and which kernel runs it."""
     from opgraph.plan.text import step_summary
 
-    plan = source.load("without a file").plan
-    engine = build_engine(plan, options)
+    engine = build_engine(source.load("without a file").plan, options)
+    from runtime.padding import padding_note, plan_as_run
+
+    plan, padding = plan_as_run(engine), padding_note(engine)
     kernels: dict[str, list[dict[str, Any]]] = {step.result: [] for step in plan.steps}
     for placement in engine.explain():
         kernel: dict[str, Any] = {
@@ -39,7 +41,8 @@ def explain(source: PlanSource, options: dict[str, Any], as_json: bool) -> None:
     for described in steps:
         described["kernels"] = kernels[described["result"]]
     if as_json:
-        say_json({"graph": plan.name, "dims": dict(plan.dims), "device": engine.device_name, "steps": steps})
+        report = {"graph": plan.name, "dims": dict(plan.dims), "device": engine.device_name, "steps": steps}
+        say_json(report | ({"padding": padding} if padding else {}))
         return
 
     for step, described in zip(plan.steps, steps, strict=True):
@@ -56,6 +59,8 @@ def explain(source: PlanSource, options: dict[str, Any], as_json: bool) -> None:
             for other in kernel["passed_over"]:
                 say(f"  rejected     {other['candidate']}: {other['why']}")
         say()
+    if padding:
+        say(padding)
     say(f"{plan.name}: {counted(len(steps), 'step')} on {engine.device_name}")
 
 

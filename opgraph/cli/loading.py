@@ -49,9 +49,19 @@ class PlanSource:
     gpu_code: bool
     given: tuple[str, ...] = ()  # the `[NAME=]PATH`s of the inputs' values
     preparation: Preparation | None = None
+    zero_padding: bool = False
 
     def load(self, stand_ins: StandIns, seed: int = 0) -> Loaded:
-        loaded = load_plan(self.path, self.weights, self.dims, stand_ins, seed, self.given, self.preparation)
+        loaded = load_plan(
+            self.path,
+            self.weights,
+            self.dims,
+            stand_ins,
+            seed,
+            self.given,
+            self.preparation,
+            zero_padding=self.zero_padding,
+        )
         if not self.gpu_code:
             loaded.plan.cache.clear()
         return replace(loaded, plan=self._with_ranges(loaded.plan)) if self.ranges else loaded
@@ -120,12 +130,15 @@ def load_plan(
     seed: int = 0,
     given: Sequence[str] = (),
     preparation: Preparation | None = None,
+    *,
+    zero_padding: bool = False,
 ) -> Loaded:
     """`stand_ins` says when random values may take the place of weights."""
     if is_plan(source):
-        plan = opgraph.compile(source, weights, dims)
+        plan = opgraph.compile(source, weights, dims, zero_padding=zero_padding)
         plan = _prepared_plan(plan, preparation.needed_by(plan.graph), given) if preparation else plan
         return Loaded(plan, plan.graph, [])
+    from opgraph.padding import with_padding_zeroed
     from opgraph.weights import bind, gather, missing, random_weights
 
     graph, lacking = read_graph(source, dims, weights, given), []
@@ -138,6 +151,7 @@ def load_plan(
             note_lost_weights(graph, weights)
             note(f"no weights for {which}: random values stand in")
         graph = bind(graph, random_weights(graph, seed, arrays))
+    graph = with_padding_zeroed(graph) if zero_padding else graph
     written = prepared(graph, preparation and preparation.needed_by(graph), given)
     return Loaded(opgraph.compile(written), written, lacking, graph if preparation else None)
 

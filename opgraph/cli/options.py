@@ -186,6 +186,11 @@ _loading_options = _stacked(
     ),
     photo_options,
     click.option(
+        "--zero-padding",
+        is_flag=True,
+        help="Give zeros for an encoder's padded tokens, so a GPU can skip them.",
+    ),
+    click.option(
         "--no-gpu-code", is_flag=True, help="Drop the GPU code that a plan file carries, and build it here."
     ),
 )
@@ -198,8 +203,8 @@ def plan_source(command: Callable[..., None]) -> Callable[..., None]:
     def gathered(
         source: Path, weights: Path | None, dims: tuple[dict, dict], no_gpu_code: bool, **rest: Any
     ) -> None:
-        given, preparation = rest.get("given", ()), rest.pop("preparation")
-        command(source=PlanSource(source, weights, *dims, not no_gpu_code, given, preparation), **rest)
+        more = rest.get("given", ()), rest.pop("preparation"), rest.pop("zero_padding")
+        command(source=PlanSource(source, weights, *dims, not no_gpu_code, *more), **rest)
 
     return _stacked(graph_argument, _loading_options)(gathered)
 
@@ -213,7 +218,7 @@ def plan_sources(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         if weights and len(paths) > 1:
             raise click.UsageError("--weights is for one MODEL: with several, let each graph name its own")
-        shared = (weights, *dims, not no_gpu_code, (), rest.pop("preparation"))
+        shared = (weights, *dims, not no_gpu_code, (), rest.pop("preparation"), rest.pop("zero_padding"))
         command(sources=[PlanSource(path, *shared) for path in paths], **rest)
 
     models = click.argument("paths", metavar="MODEL...", type=PATH, nargs=-1, required=True)

@@ -63,8 +63,9 @@ def profile(
 def _measure(engine: Engine, inputs: Arrays, repeats: int | None, allow_tf32: bool) -> dict[str, Any]:
     from opgraph.plan.work import work_of
     from runtime import timing
+    from runtime.padding import plan_as_run
 
-    plan, peaks = engine.plan, timing.peaks(engine)
+    plan, peaks = plan_as_run(engine), timing.peaks(engine)
     if allow_tf32 and "f16" in peaks:  # tensor cores take TF32 at half the rate of f16
         peaks["f32"] = peaks["f16"] / 2
     if repeats is None:

@@ -44,6 +44,7 @@ def compile(
     *,
     data: Any = None,
     dtype: str | None = None,
+    zero_padding: bool = False,
     **options: Any,
 ) -> CompiledModule:
     """A module that computes what `model` does in eval mode, on opgraph's engine.
@@ -52,6 +53,7 @@ def compile(
     With neither, the first batch of `data` is the example. `data` is as for `opgraph.quantize`.
     `dtype` is "i8", "f8", "f16", "bf16", or "f32" for the model's own precision. By default it is "i8" with
     data, and 16 bits without. `options` are those of `runtime.Engine` and of `opgraph.quantize`.
+    `zero_padding` is as for `opgraph.compile`.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule | CompiledModule):
         raise Error(f"the model must be a plain torch.nn.Module, not {type(model).__name__}")
@@ -76,7 +78,7 @@ def compile(
         example, first_pass = example_in(model, data)
     warn_of_training(model)
     example = replace(example, tensors=[tensor.detach().clone() for tensor in example.tensors])
-    return CompiledModule(model, example, _Recipe(data, dtype, options), first_pass)
+    return CompiledModule(model, example, _Recipe(data, dtype, options, zero_padding), first_pass)
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class _Recipe:
     data: Any
     dtype: str | None
     options: Mapping[str, Any]
+    zero_padding: bool
 
     def lowered(self, graph: Graph, data: Any, device: Any) -> Graph:
         dtype, data = self.dtype or ("i8" if self.calibrates else "f16"), data if self.calibrates else None
@@ -226,7 +229,7 @@ class CompiledModule(torch.nn.Module):
         traced = trace(self.model, example, choices_of_axes(example.tensors, image_sizes=image_sizes))
         traced = replace(traced, graph=self._recipe.lowered(traced.graph, data, traced.device))
         options = {name: value for name, value in self._recipe.options.items() if name in ENGINE_OPTIONS}
-        plan = compiler.compile(traced.graph)
+        plan = compiler.compile(traced.graph, zero_padding=self._recipe.zero_padding)
         runner = Runner(self.model, example, traced, plan, options | {"sizes": sizes})
         return _Variant(runner, builder(traced.result))
 

@@ -9,7 +9,9 @@ from opgraph.plan import Plan
 from runtime.gpu.build.builder import UNTIMED, Builder
 from runtime.gpu.cuda.compiler import architecture, nvrtc_version
 from runtime.gpu.problem.candidates import Target
+from runtime.gpu.problem.packing import packed
 from runtime.gpu.problem.ranges import Ranges
+from runtime.gpu.problem.varying import FIXED
 
 # A usual card of each compute capability: its name, its multiprocessors, and the shared memory of a block.
 CARDS = {
@@ -37,8 +39,8 @@ def target_named(name: str) -> Target:
 def compile_for(plan: Plan, target: Target, sizes: Mapping[str, tuple[int, int]]) -> None:
     """Adds to `plan.cache` all that an engine needs on such a GPU, for `sizes` or else for `plan.dims`."""
     ranges = Ranges(plan, sizes) if sizes else None
-    builder = Builder(plan, ranges.dims, {}, ranges.points) if ranges else Builder(plan, plan.dims, {})
-    build = builder.untimed(target)
+    dims, points = (ranges.dims, ranges.points) if ranges else (plan.dims, [FIXED])
+    build = Builder(plan, dims, {}, points, packed(plan, target, ("cuda",))).untimed(target)
     for launch in (launch for program in build.programs for launch in program.launches):
         if launch.code_key(target) not in build.cache:
             launch.build_code(target)  # which says why it failed

@@ -19,6 +19,7 @@ from runtime.gpu.cuda.strided_copy import STRIDED_COPY
 from runtime.gpu.device import driver
 from runtime.gpu.problem.batching import batch_name, bucket
 from runtime.gpu.problem.layout import lay_out
+from runtime.gpu.problem.packing import packed
 from runtime.gpu.problem.ranges import Ranges
 from runtime.gpu.problem.varying import FIXED, upper
 from runtime.gpu.problem.views import Order
@@ -45,20 +46,21 @@ class Programs:
         self.target, self.batch = driver.current_target(), batch_name(plan)
         if not options.hopper:  # cuDNN chooses its own instructions
             self.target, self.options = self.target.without_hopper(), replace(options, backends=("cuda",))
+        self.packed = packed(plan, self.target, self.options.backends)
         self.constants, self.contexts = Constants(), ContextPool()
         self.built: Recent[Key, Sized] = Recent(MAX_PROGRAMS)
         self.in_range: Recent[Key, Sized] = Recent(MAX_SIZES)
         self.building = threading.Lock()
         self.ranges = Ranges(plan, sizes) if sizes else None
         if self.ranges:
-            builder = Builder(plan, self.ranges.dims, {}, self.ranges.points)
+            builder = Builder(plan, self.ranges.dims, {}, self.ranges.points, self.packed)
             _require_room(builder, sizes)
             self.ahead, build = self._build(builder)
             self.contexts.least = max(program.arena.nbytes for program in build.programs)
             self.home = self.key(self.ranges.home, {})
         else:
             self.home = self.key(plan.dims, {})
-            (loaded,), build = self._build(Builder(plan, plan.dims, {}))
+            (loaded,), build = self._build(Builder(plan, plan.dims, {}, packed=self.packed))
             self.built.put(self.home, Sized(loaded, FIXED))
         plan.cache.update(build.cache)
         if (code := build.cache.get(STRIDED_COPY.code_key(build.target))) is not None:
@@ -100,7 +102,7 @@ class Programs:
             return self.in_range.put(key, Sized(self.ahead[place[0]], place[1]))
         with self.building:
             if not (sized := self.built.get(key)):
-                (loaded,), _ = self._build(Builder(self.plan, dict(dims), dict(orders)))
+                (loaded,), _ = self._build(Builder(self.plan, dict(dims), dict(orders), packed=self.packed))
                 sized = self.built.put(key, Sized(loaded, FIXED))
         return sized
 

@@ -18,6 +18,7 @@ from runtime import cpu
 from runtime.cpu.heads import MOVES, RUNNERS
 from runtime.gpu.build.offers import BASELINES
 from runtime.gpu.problem.moves import Shuffle
+from runtime.gpu.problem.packed_heads import PackedAttention, Packing
 
 EACH_HEAD = pytest.mark.parametrize("kind", HEADS, ids=lambda kind: kind.__name__)
 
@@ -39,7 +40,7 @@ def test_the_cpu_runs_every_head():
 
 
 def test_the_gpu_has_a_baseline_for_every_head():
-    assert BASELINES.keys() == {*HEADS, Shuffle}
+    assert BASELINES.keys() == {*HEADS, Shuffle, Packing, PackedAttention}
 
 
 def test_a_head_that_leaves_out_a_fact_cannot_be_made():

@@ -24,6 +24,7 @@ TILINGS = [
     *((case, 64, False) for case in CASES),
     (CASES[0], 224, True),
     (Case("i8", 3, 100, 2, 64, mask="holes"), 128, True),
+    (Case("i8", 9, 100, 1, 64, mask="padding"), 128, True),
     (Case("i8", 4, 40, 2, 32, keys=128, mask="padding"), 128, True),
 ]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import attention_cases
 import float_problems
 import judge
+import packed_cases
 import problems
 import pytest
 import ranged_cases
@@ -26,6 +27,7 @@ from runtime.gpu.cudnn.library import cudnn_fault, operation_graph
 from runtime.gpu.cudnn.plans import is_backend_engine
 from runtime.gpu.problem.candidates import Candidate, Target
 from runtime.gpu.problem.layout import lay_out
+from runtime.gpu.problem.packing import packed
 from runtime.options import BACKENDS
 
 
@@ -63,6 +65,7 @@ def plans():
     ]
     attentions = [opgraph.compile(case.graph()) for case in attention_cases.CASES]
     rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))
+    rarer.append(packed(opgraph.compile(packed_cases.encoder("mean")), Target(), BACKENDS).plan)
     return [*map(judge.compiled, cases), *map(example, GRAPHS), *attentions, *rarer]
 
 

@@ -23,6 +23,7 @@ from runtime.gpu.cudnn.blocklist import blocklist
 from runtime.gpu.cudnn.library import cudnn_fault, versions
 from runtime.gpu.problem.candidates import Offer, Problem, Target
 from runtime.gpu.problem.layout import lay_out
+from runtime.gpu.problem.packing import Packed
 from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import FIXED, Point
 from runtime.gpu.problem.views import Order
@@ -41,7 +42,10 @@ class Build:
 
 
 class Builder:
-    """For a plan at `dims`, which may vary, with one program for each of `points`."""
+    """For a plan at `dims`, which may vary, with one program for each of `points`.
+
+    `packed` is the plan with packed tokens, which serves the points where that pays.
+    """
 
     def __init__(
         self,
@@ -49,11 +53,19 @@ class Builder:
         dims: Mapping[str, int],
         orders: Mapping[str, Order],
         points: Sequence[Point] = (FIXED,),
+        packed: Packed | None = None,
     ) -> None:
-        views, self.problems = lay_out(plan, dims, orders)
-        self.ports = [views[port.tensor] for port in plan.inputs + plan.outputs]
+        unpacked = Packed(plan)
+        forms = [packed if packed and packed.pays(dims, point) else unpacked for point in points]
+        laid_out = {form: lay_out(form.plan, dims, orders) for form in dict.fromkeys(forms)}
+        problems = {form: form.counted(each) for form, (_, each) in laid_out.items()}
+        self.problems = [problem for each in problems.values() for problem in each]
+        self.ports = [[laid_out[form][0][p.tensor] for p in plan.inputs + plan.outputs] for form in forms]
         self.points, self.cache = points, Cache(plan.cache)
-        self.by_point = [[replace(problem, tuned=point) for problem in self.problems] for point in points]
+        self.by_point = [
+            [replace(problem, tuned=point) for problem in problems[form]]
+            for form, point in zip(forms, points, strict=True)
+        ]
 
     def tuned(self, target: Target, options: Options, progress: Callable[[int, int], None] | None) -> Build:
         """By trying the candidates on the current GPU, or as an earlier build for these ranges did."""
@@ -96,7 +108,7 @@ class Builder:
         self, target: Target, backends: Sequence[str], choose: Callable[[list[Task]], list[Choice]]
     ) -> list[list[Piece]]:
         steps = self._rewritten(target, backends)
-        for problem in steps[0] if self.points[0] is not FIXED else ():
+        for problem in (*steps[0], *steps[-1]) if self.points[0] is not FIXED else ():
             try:
                 baseline(problem, target)
             except Unfit as unfit:
@@ -120,7 +132,7 @@ class Builder:
 
     def _finish(self, target: Target, covers: list[list[Piece]], key: str | None) -> Build:
         """With a `key`, the recipe is kept under it."""
-        programs = tuple(assemble(self.ports, self.problems, pieces) for pieces in covers)
+        programs = tuple(map(assemble, self.ports, self.by_point, covers))
         launches = [launch for program in programs for launch in program.launches]
         launches += [STRIDED_COPY] * bool(key)
         with building(launches, self.cache, target) as wait_for:

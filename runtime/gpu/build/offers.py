@@ -46,6 +46,7 @@ from runtime.gpu.cuda import (
     indexing,
     mma_family,
     norms,
+    packing,
     patches,
     phases,
     pixels,
@@ -67,6 +68,7 @@ from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Candidate, Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.epilogues import with_epilogues_joined
 from runtime.gpu.problem.moves import Shuffle
+from runtime.gpu.problem.packed_heads import PackedAttention, Packing
 from runtime.gpu.problem.prologues import as_prologue
 from runtime.gpu.problem.residuals import with_residuals_recomputed
 from runtime.gpu.problem.unfit import Unfit
@@ -146,6 +148,10 @@ def _blockwise(problem: Problem, _: Target) -> Offer:
     return Offer("cuda", "blockwise", partial(norms.blockwise, problem))
 
 
+def _plain_attention(problem: Problem, _: Target) -> Offer:
+    return Offer("cuda", "attention", partial(attention.plain, problem))
+
+
 def _move(problem: Problem, _: Target) -> Offer:
     launches = pointwise.move(problem)
     return Offer("cuda", "copy" if launches else "view", lambda: launches)
@@ -159,7 +165,9 @@ BASELINES: dict[type[Head], Callable[[Problem, Target], Offer]] = {
     Norm: _norm,
     BlockScales: _blockwise,
     Rescale: _blockwise,
-    Attention: lambda problem, _: Offer("cuda", "attention", partial(attention.plain, problem)),
+    Attention: _plain_attention,
+    PackedAttention: _plain_attention,
+    Packing: lambda problem, _: Offer("cuda", "packing", partial(packing.tables, [problem])),
     Resize: lambda problem, _: Offer("cuda", "resample", partial(resampling.resample, problem)),
     Gather: lambda problem, _: Offer("cuda", "gather", partial(indexing.gather, problem)),
     Range: lambda problem, _: Offer("cuda", "range", partial(indexing.count, problem)),
@@ -230,6 +238,8 @@ def _specialized(problem: Problem, target: Target, backends: Sequence[str]) -> O
     cudnn: list[Offer | Refusal]
     if problem.product.block:
         cudnn = [Refusal("cudnn", "fused", "it has no product with block scales")]
+    elif problem.live and _has_offer(own):
+        cudnn = [Refusal("cudnn", "fused", "it cannot skip the rows of padded tokens")]
     elif not problem.varies:
         cudnn = list(lowering.offers(problem))
     else:  # cuDNN would build anew at each tuned size
@@ -373,6 +383,7 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "attention": _attention,
     "pointwise + reduce": lambda problems, target, _: sums.offers(problems, target),
     "copy + pointwise": lambda problems, *_: pointwise.offers(problems),
+    "packing": lambda problems, *_: packing.offers(problems),
     "gathers": lambda problems, *_: indexing.offers(problems),
     "rows": _rows,
 }

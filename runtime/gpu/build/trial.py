@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from opgraph.types import DTYPES, WHOLE, saturate
 from runtime.gpu.build.loader import Constants, Loader, bind
 from runtime.gpu.device import clocks, driver, libcuda
 from runtime.gpu.problem.candidates import Bound, Launch, Problem
+from runtime.gpu.problem.packed_heads import PackedAttention
 from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.views import Buffer, View
 
@@ -52,6 +54,7 @@ class Trial:
             for view in (*problem.sources, *problem.operands):
                 if not view.is_constant and view not in made_views:
                     self._randomize(self._sized(view.unbroadcast()), problem)
+            self._fill_the_batch(problem)
         self.shared = made & self.inputs.keys()  # a concat's buffer can hold both an input and a result
         self.expected = self._memory(reference)
         self._launch(self._bind(reference, self.expected))
@@ -115,6 +118,19 @@ class Trial:
             done += more
         driver.copy(_array(view, self.inputs[view.buffer]), flat.reshape(view.shape))
 
+    def _fill_the_batch(self, problem: Problem) -> None:
+        """An encoder's candidates are tried with no padding, as random holes would take their slow paths."""
+        if isinstance(problem.step.head, PackedAttention):
+            view, (samples, tokens) = problem.sources[3], self.point.each(problem.sources[1].shape[:2])
+            spans = [(sample * tokens, tokens, tokens, samples * tokens) for sample in range(samples)]
+            driver.upload(self.inputs[view.buffer].ptr, np.array(spans, np.int32), self.stream)
+        elif isinstance(problem.step.head, Attention) and _is_padding(mask := problem.sources[-1]):
+            driver.fill(self.inputs[mask.buffer].ptr, 1, self.point(mask.buffer.nbytes), self.stream)
+        elif live := problem.live:
+            self.inputs[live.buffer] = memory = self.inputs.get(live.buffer) or self._new(live.buffer)
+            rows = np.array([self.point(math.prod(problem.result.shape[:-1]))], np.int32)
+            driver.upload(memory.ptr + live.offset * live.itemsize, rows, self.stream)
+
     def _memory(self, launches: Sequence[Launch]) -> Memory:
         buffers = list(dict.fromkeys(view.buffer for launch in launches for view in launch.views))
         memory: Memory = {**self.constants.load(buffers, self.allocate, self.stream), **self.inputs}
@@ -158,6 +174,10 @@ class Trial:
             if dtypes & {"f16", "bf16"}
             else 1e-4
         )
+
+
+def _is_padding(mask: View) -> bool:
+    return mask.dtype == "bool" and not mask.is_constant and mask.shape[1:-1] == (1, 1)
 
 
 def _is_close(found: np.ndarray, expected: np.ndarray, dtype: str, share: float) -> bool:

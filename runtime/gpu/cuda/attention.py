@@ -15,6 +15,8 @@ from opgraph.steps.attention import LEVELS
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.cuda.staging import arranged, zero_padded
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
+from runtime.gpu.problem.packed_heads import PackedAttention
+from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import upper
 from runtime.gpu.problem.views import View, constant, is_long, round_up, row_major
 
@@ -37,6 +39,8 @@ class Tiling:
     chunk: int
     blocks: int
     keeps_scores: bool = False
+    ahead: int = 0
+    span: int = 64
 
     def __str__(self) -> str:
         return f"{self.blocks}x{self.warps}x{self.rounds} of {self.chunk} keys{', kept' * self.keeps_scores}"
@@ -46,8 +50,9 @@ def by_head(problem: Problem) -> Problem:
     """With q, k, v and the result as [N, T, heads, channels], and any mask as [N, heads, Tq, Tk]."""
     heads = _head(problem).heads
     q, k, v = (view.split(2, heads) for view in problem.sources[:3])
-    masks = (mask.broadcast((q.shape[0], heads, q.shape[1], k.shape[1])) for mask in problem.sources[3:])
-    return replace(problem, sources=(q, k, v, *masks)).reshape_outputs(lambda view: view.split(2, heads))
+    masks = (mask.broadcast((q.shape[0], heads, q.shape[1], k.shape[1])) for mask in _masks(problem))
+    sources = (q, k, v, *(masks if _head(problem).masked else problem.sources[3:]))
+    return replace(problem, sources=sources).reshape_outputs(lambda view: view.split(2, heads))
 
 
 def plain(problem: Problem) -> list[Launch]:
@@ -55,10 +60,10 @@ def plain(problem: Problem) -> list[Launch]:
     (batch, queries, heads, width), q = problem.result.shape, problem.sources[0]
     slots = min(ceil_div(width, 32), 4)
     work = (batch, heads, queries, ceil_div(width, 32 * slots))
-    source = _source("attention", problem)
+    source = _source("attention", problem, launches := list[Launch]())
     source.sizes(Work=work)
     source.define(SLOTS=slots, RUN=math.gcd(q.shape[3], 16 // q.itemsize))
-    return [source.launch_threads(math.prod(work) * 32, threads=128)]
+    return [*launches, source.launch_threads(math.prod(work) * 32, threads=128)]
 
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
@@ -78,18 +83,19 @@ def fused(problem: Problem, tiling: Tiling) -> list[Launch]:
     """For a problem that is `by_head`."""
     launches: list[Launch] = []
     q, k, v = (_in_whole_units(view, launches) for view in problem.sources[:3])
-    masks = problem.sources[3:]
     batch, queries, heads, _ = q.shape
     work = (batch, heads, ceil_div(queries, TILE * tiling.warps * tiling.rounds))
     k_pitch, v_pitch = _pitches(problem)
     shared = tiling.chunk * (k_pitch + v_pitch) + tiling.chunk // STEP * 4
-    source = _source(_fused_kernel(q), replace(problem, sources=(q, k, v, *masks)))
+    source = _source(_fused_kernel(q), replace(problem, sources=(q, k, v, *problem.sources[3:])), launches)
     source.sizes(Work=work)
     source.define(ROUNDS=tiling.rounds, CHUNK=tiling.chunk, MOST_KEYS=upper(k.shape[1]))
     source.define(ALWAYS_RESIDENT=upper(k.shape[1]) <= tiling.chunk)
     source.define(K_PITCH=k_pitch, V_PITCH=v_pitch, V_CHANNELS=v.shape[3], V_BYTES=_value_bytes(v))
-    source.define(MASK_BY_QUERY=any(map(_varies_by_query, masks)))
-    source.define(BLOCKS=tiling.blocks, KEEPS_SCORES=tiling.keeps_scores)
+    source.define(MASK_BY_QUERY=any(map(_varies_by_query, _masks(problem))))
+    source.define(
+        BLOCKS=tiling.blocks, KEEPS_SCORES=tiling.keeps_scores, AHEAD=tiling.ahead, PREFETCHED=tiling.span
+    )
     return [*launches, source.launch(math.prod(work), 32 * tiling.warps, shared)]
 
 
@@ -150,7 +156,7 @@ def _tilings(problem: Problem, target: Target) -> list[Tiling]:
 
 def _keeping_scores(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
     """`tiling` with a row's scores in registers, if they fit and at most a mask of padding hides any."""
-    head, (q, k, v, *masks) = _head(problem), problem.sources
+    head, (q, k, v), masks = _head(problem), problem.sources[:3], _masks(problem)
     by_score = head.causal or any(mask.dtype != "bool" or _varies_by_query(mask) for mask in masks)
     fits = upper(k.shape[1]) <= tiling.chunk <= LONGEST_KEPT
     if q.dtype == "i8" and fits and not by_score and head.rates.all():
@@ -168,19 +174,42 @@ def _head(problem: Problem) -> Attention:
     return problem.step.head
 
 
-def _source(kernel: str, problem: Problem) -> KernelSource:
+def _masks(problem: Problem) -> tuple[View, ...]:
+    return problem.sources[3:] * _head(problem).masked
+
+
+def _as_one_sample(view: View, launches: list[Launch] | None = None) -> View:
+    """Packed tokens, as [1, N * T, heads, channels]. With `launches`, they may be copied for that."""
+    if joined := view.reshaped((1, view.shape[0] * view.shape[1], *view.shape[2:])):
+        return joined
+    if launches is None:
+        raise Unfit("its packed rows do not lie evenly")
+    return _as_one_sample(arranged(view, row_major(4), launches, dense=True))
+
+
+def _source(kernel: str, problem: Problem, launches: list[Launch]) -> KernelSource:
     """What `attention.cuh` needs, for a problem that is `by_head`."""
-    head, (q, k, v, *masks) = _head(problem), problem.sources
+    head, (q, k, v), masks = _head(problem), problem.sources[:3], _masks(problem)
     pairs = np.stack([np.broadcast_to(head.scales, head.heads), head.rates / LEVELS], 1).astype(np.float32)
     scales = constant(f"attention scales {pairs.tobytes().hex()}", "f32", pairs.shape, lambda: pairs)
     boolean = any(mask.dtype == "bool" for mask in masks)
     source = KernelSource(kernel)
-    source.sizes(Queries=q.shape[1], Keys=k.shape[1])
+    source.sizes(Samples=q.shape[0], Queries=q.shape[1], Keys=k.shape[1])
+    packed_keys, packed_queries = isinstance(head, PackedAttention), getattr(head, "packed_queries", False)
+    source.define(PACKED_KEYS=packed_keys, PACKED_QUERIES=packed_queries)
+    if packed_keys:
+        k, v = _as_one_sample(k, launches), _as_one_sample(v, launches)
+    if packed_queries:
+        q, problem = _as_one_sample(q, launches), problem.reshape_outputs(_as_one_sample)
     source.define(DEPTH=q.shape[3], WIDTH=problem.result.shape[3], CAUSAL=head.causal)
     source.define(BOOLEAN=boolean, ADDITIVE=head.masked and not boolean)
     # With no mask, any tensor gives the unused code a type to compile against.
     mask = replace(masks[0], dtype="u8") if boolean else masks[0] if masks else q
     for name, view in {"Q": q, "K": k, "V": v, "Mask": mask, "Scales": scales}.items():
         source.tensor(name, view)
+    if packed_keys:
+        source.tensor("Spans", problem.sources[3])
+    else:
+        source.lines.append("using Spans = Scales;")
     source.formula(problem)
     return source

@@ -39,7 +39,7 @@ def gather(problem: Problem, operands: Sequence[Problem] = ()) -> list[Launch]:
     def ordered(view: View) -> View:
         return view.permuted(order).expanded(0)
 
-    gathers = [(each, ordered(_spread(each, 0)), ordered(_spread(each, 1))) for each in (problem, *operands)]
+    gathers = [(each, ordered(spread(each, 0)), ordered(spread(each, 1))) for each in (problem, *operands)]
     result, source = ordered(problem.result), KernelSource("indexed")
     run = 1 if any(indices.strides[-1] for _, _, indices in gathers) else run_of(result, gathers[0][1])
     work = (*result.shape[:-1], ceil_div(result.shape[-1], run))
@@ -54,7 +54,7 @@ def gather(problem: Problem, operands: Sequence[Problem] = ()) -> list[Launch]:
     return [source.launch_threads(math.prod(work))]
 
 
-def _spread(problem: Problem, source: int) -> View:
+def spread(problem: Problem, source: int) -> View:
     """The table or the indices on the result's axes, with a stride of 0 along those that it lacks."""
     view, head = problem.sources[source], cast(Gather, problem.step.head)
     axes = (pair[source] for pair in head.axes_read(*(each.rank for each in problem.sources)))

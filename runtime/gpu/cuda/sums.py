@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from opgraph.sizes import ceil_div
-from opgraph.steps import Cumsum, Reduce
+from opgraph.steps import Cumsum, Gather, Reduce
 from opgraph.types import WHOLE
+from runtime.gpu.cuda.indexing import spread
 from runtime.gpu.cuda.source import THREADS, KernelSource, run_of
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
+from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import upper
 from runtime.gpu.problem.views import View, allocate, is_long, merged_axes
 
@@ -24,16 +26,17 @@ _FEWEST_LANES = 8  # that read one line of the cache together
 
 
 def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
-    """A pointwise step that only a reduction reads is never stored, as in a sum of masked tokens."""
-    if len(problems) == 2 and problems[0].step.head is None and isinstance(problems[1].step.head, Reduce):
+    """A pointwise step or a gather that only a reduction reads is never stored, as in a masked sum."""
+    if len(problems) == 2 and isinstance(problems[1].step.head, Reduce):
         before, problem = problems
         feeds = before.uses == 1 and problem.step.reads.count(before.step.result) == 1
-        if feeds and problem.step.sources == (before.step.result,):
-            yield Offer("cuda", "pointwise + reduce", partial(reduce, problem, target, before))
+        name = "gather" if before.step.head == Gather(0) else "pointwise" * (before.step.head is None)
+        if name and feeds and problem.step.sources == (before.step.result,):
+            yield Offer("cuda", f"{name} + reduce", partial(reduce, problem, target, before))
 
 
 def reduce(problem: Problem, target: Target, before: Problem | None = None) -> list[Launch]:
-    """`before` is a pointwise step that makes the source, which is then computed at each reading."""
+    """`before` is a pointwise step or gather that makes the source, which is computed at each reading."""
     head, x = problem.step.head, problem.sources[0]
     assert isinstance(head, Reduce)
     dropped = head.axes if problem.result.rank < x.rank else ()
@@ -47,6 +50,7 @@ def reduce(problem: Problem, target: Target, before: Problem | None = None) -> l
         return view.permuted(kept).expanded(0)
 
     problem, views = problem.reshape_outputs(outputs), [x, *(before.operands if before else ())]
+    views += [spread(before, 0), spread(before, 1)] if before and before.step.head else []
     nowhere = (0,) * len(views)
     items = [(1, nowhere), *((x.shape[axis], tuple(view.strides[axis] for view in views)) for axis in kept)]
     terms = merged_axes([view.permuted(summed) for view in views]) if x.size else [(0, nowhere)]
@@ -57,6 +61,9 @@ def reduce(problem: Problem, target: Target, before: Problem | None = None) -> l
     )
     streamed = [view for view in operands if view.strides[-1] == 1] or [x]
     run = run_of(*streamed) if x.size and x.strides[-1] == 1 else 1
+    gathered = [operands.pop(-2), operands.pop()] if before and before.step.head else []
+    if gathered and gathered[1].strides[-1]:
+        raise Unfit("a run of its terms has several indices")
     item_work, term_work = ([size for size, _ in each] for each in (items, terms))
     (term_work if along else item_work)[-1] = ceil_div(x.shape[-1], run)
 
@@ -76,7 +83,10 @@ def reduce(problem: Problem, target: Target, before: Problem | None = None) -> l
         source.define(CHUNKS=chunks, STAGES=stages, MOST_TERMS=upper(math.prod(size for size, _ in terms)))
         if before:
             source.formula(replace(before, result=x, operands=tuple(operands)), "Before", stored=False)
-            source.lines.append("using X = Computed<Before>;")
+            if gathered:
+                table = before.sources[0]
+                source.gathered("Rows", gathered[0], gathered[1], table.shape[0], table.strides[0])
+            source.lines.append(f"using X = Computed<Before{', Rows' * bool(gathered)}>;")
         else:
             source.tensor("X", x)
         source.formula(problem)

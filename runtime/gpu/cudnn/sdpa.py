@@ -21,7 +21,8 @@ def offers(problem: Problem) -> Iterator[Offer | Refusal]:
     q, k, v = problem.sources[:3]
     reasons = {
         "it takes only f16 and bf16": q.dtype not in ("f16", "bf16"),
-        "it is given no masks, as it does not promise zeros for a query with no key": head.masked,
+        "it is given no masks, as it does not promise zeros for a query with no key": len(problem.sources)
+        > 3,
         "it fuses nothing after it": bool(problem.step.formula) or problem.result.dtype != q.dtype,
         "its plans have fixed sizes": problem.varies,
         "it takes heads of a multiple of 8 channels": q.shape[3] % 8 or v.shape[3] % 8,

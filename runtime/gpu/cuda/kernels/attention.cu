@@ -14,15 +14,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     Index at[4];
     Work::split(args, warp, at);
     const Index sample = at[0], head = at[1], query = at[2], first_channel = at[3] * 32 * SLOTS + lane;
-    const Index keys = CAUSAL ? minimum<Index>(Keys::of(args), query + 1) : Keys::of(args);
+    const Sequence sequence(args, sample, head);
+    if (query >= sequence.queries) return;
+    const Index keys = CAUSAL ? minimum<Index>(sequence.keys, query + 1) : sequence.keys;
     const float scale = scales_of(args, head).get<float>(0), rate = scales_of(args, head).get<float>(1);
 
     const auto score_of = [&](Index key) -> Score {
         if (key >= keys || (BOOLEAN && !mask_at(args, sample, head, query, key))) return minus_infinity();
         Either<INTEGER, int, float> sum = 0;
         for (int channel = 0; channel < DEPTH; channel += RUN) {
-            const Index q_at[4] = {sample, query, head, channel}, k_at[4] = {sample, key, head, channel};
-            const auto q = Q::load<RUN>(args, q_at), k = K::load<RUN>(args, k_at);
+            const auto q = Q::load<RUN>(args, sequence.at_query(query, channel));
+            const auto k = K::load<RUN>(args, sequence.at_key(key, channel));
             if constexpr (INTEGER) {
                 UNROLL for (int i = 0; i < (RUN + 3) / 4; i++) sum = dot4<true>(q.words[i], k.words[i], sum);
             } else {
@@ -53,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
             const auto weight = __shfl_sync(~0u, own, i);
             part += weight;
             UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-                const Index v_at[4] = {sample, first + i, head, minimum<Index>(first_channel + 32 * slot, WIDTH - 1)};
+                const At v_at = sequence.at_key(first + i, minimum<Index>(first_channel + 32 * slot, WIDTH - 1));
                 parts[slot] += weight * V::load<1>(args, v_at).get<decltype(part)>(0);
             }
         }
@@ -62,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     }
     const float inverse = inverse_of(total, largest);
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-        const Index y_at[4] = {sample, query, head, first_channel + 32 * slot};
+        const Index channel = first_channel + 32 * slot;
         const float s[1] = {(float)sums[slot] * inverse};
-        if (y_at[3] < WIDTH) finish<Formula>(args, y_at, s, 1);
+        if (channel < WIDTH) finish<Formula>(args, sequence.at_query(query, channel), s, 1);
     }
 }

@@ -1,7 +1,8 @@
 // What all attention kernels share: the mask, and the weights of opgraph/steps/attention.py.
 //
 // Q, K, V and the result are [N, T, heads, channels], and Mask is [N, heads, Tq, Tk]. Scales has a pair for each
-// head: its scale, and for integers its rate over 256, which counts halvings.
+// head: its scale, and for integers its rate over 256, which counts halvings. Packed tokens lie as one long
+// sample, and Spans says where each real one is.
 #pragma once
 #include "problem.cuh"
 
@@ -9,6 +10,34 @@ using T = Q::Element;
 constexpr float LOG2_E = 1.44269504f;
 // Adding this rounds to a multiple of 1/256.
 constexpr float LEVEL_ROUNDER = 49152.f;
+
+// An index into Q, K, V or the result.
+struct At {
+    Index index[4];
+    DEVICE operator const Index*() const { return index; }
+};
+
+// One head of one sample. It must be made after `await_inputs`.
+struct Sequence {
+    Index sample, head, first_row = 0, queries, keys;
+
+    DEVICE Sequence(const Args& args, Index sample, Index head)
+        : sample(sample), head(head), queries(Queries::of(args)), keys(Keys::of(args)) {
+        if constexpr (PACKED_KEYS) {
+            const Index at[2] = {sample, 0};
+            const auto span = Spans::load<4>(args, at);
+            first_row = (int)span.words[0], keys = (int)span.words[1];
+            if constexpr (PACKED_QUERIES) queries = (int)span.words[2];
+        }
+    }
+
+    DEVICE At at_key(Index key, Index channel) const { return at<PACKED_KEYS>(key, channel); }
+    DEVICE At at_query(Index query, Index channel) const { return at<PACKED_QUERIES>(query, channel); }
+
+    template <bool PACKED> DEVICE At at(Index token, Index channel) const {
+        return {{PACKED ? 0 : sample, PACKED ? first_row + token : token, head, channel}};
+    }
+};
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 

@@ -58,7 +58,8 @@ DEVICE void add_values(const Walk& walk, int row, const float (&weights)[TILES][
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_float(const __grid_constant__ Args args) {
-    Walk walk(args);
+    await_inputs();
+    Walk walk(args, place_of_block(args));
     const float scale = scales_of(args, walk.head).get<float>(0);
     const float rate = ADDITIVE ? LOG2_E : scale * LOG2_E, headroom = HEADROOM / rate;
     const auto as_it_lies = [](auto) {};

@@ -15,6 +15,8 @@
 
 constexpr int UNITS = V_BYTES / 16;
 constexpr int RUN = UNITS % 4 == 0 ? 16 : UNITS % 2 == 0 ? 8 : 4;
+static_assert(!KEEPS_SCORES || MOST_KEYS <= 256);
+constexpr bool WHOLE_STEPS = Keys::is_multiple(32) && !KEY_MASK && !PACKED_KEYS;
 constexpr u32 BITS_OF_2_23 = 0x4b000000, BITS_OF_2_24 = 0x4b800000;
 
 DEVICE void transpose_values(u8 (*rows)[V_PITCH]) {
@@ -74,6 +76,11 @@ struct Sums {
                 mma_weights(low[unit][odd], weights.low, v.words + 2 * odd);
             }
         }
+    }
+
+    // Leaves the whole sums in `low`.
+    DEVICE void fold() {
+        UNROLL for (int n = 0; n < 8 * UNITS; n++) low[n / 8][n / 4 % 2][n % 4] += 256 * high[n / 8][n / 4 % 2][n % 4];
     }
 
     template <class Joined>
@@ -146,49 +153,64 @@ DEVICE void with_added_mask(const Walk& walk, float scale, Sums& sums, float (&l
 }
 
 // For rows so short that their scores stay in registers, as the bits of 1.5 * 2^23 + score. The rate must not be 0.
-DEVICE void in_one_sweep(const Walk& walk, float rate, Sums& sums) {
+// Of the USED steps only the last may hide keys. With no branch, one step's arithmetic overlaps another's `mma`.
+template <int USED> DEVICE void in_one_sweep(const Walk& walk, float rate, Sums& sums) {
     constexpr int CENTRE = 0x4b400000, HIDDEN = 0xff800000;
-    int scores[STEPS][4][4] = {}, top[2] = {HIDDEN, HIDDEN};
-    u32 used = 0;
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        const u32 visible = walk.visible_in(0, step);
-        if (!visible) continue;
-        used |= 1 << step;
+    int scores[USED][4][4], top[2] = {HIDDEN, HIDDEN};
+    const u32 seen = walk.visible_in(0, USED - 1) >> 2 * walk.t;
+    UNROLL for (int step = 0; step < USED; step++) {
         score_from(walk, 32 * step, {CENTRE, CENTRE}, scores[step]);
-        if (~visible) {
-            UNROLL for (int n = 0; n < 16; n++)
-                if (!(visible >> 2 * walk.t >> (n / 4 * 8 + n % 2) & 1)) scores[step][n / 4][n % 4] = HIDDEN;
+        UNROLL for (int n = 0; n < 16; n++) {
+            int& score = scores[step][n / 4][n % 4];
+            if (step == USED - 1 && !WHOLE_STEPS && !(seen >> (n / 4 * 8 + n % 2) & 1)) score = HIDDEN;
+            top[n % 4 / 2] = max(top[n % 4 / 2], score);
         }
-        UNROLL for (int n = 0; n < 16; n++) top[n % 4 / 2] = max(top[n % 4 / 2], scores[step][n / 4][n % 4]);
     }
     UNROLL for (int half = 0; half < 2; half++) top[half] = largest_of_query(top[half]);
-    Weights<4> weights[STEPS] = {};
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        if (!(used >> step & 1)) continue;
+    Weights<4> weights[USED];
+    UNROLL for (int step = 0; step < USED; step++) {
         weights[step].find(sums.totals, [&](int tile, int i) {
             return fmaf(__int_as_float(scores[step][tile][i]) - __int_as_float(top[i / 2]), rate, LEVEL_ROUNDER);
         });
     }
-    UNROLL for (int step = 0; step < STEPS; step++)
-        if (used >> step & 1) sums.add(walk, 32 * step, weights[step]);
+    UNROLL for (int step = 0; step < USED; step++) sums.add(walk, 32 * step, weights[step]);
+    sums.fold();
+}
+
+template <int MOST> DEVICE void in_one_sweep_of(int used, const Walk& walk, float rate, Sums& sums) {
+    if (used == MOST) in_one_sweep<MOST>(walk, rate, sums);
+    else if constexpr (MOST > 1) in_one_sweep_of<MOST - 1>(used, walk, rate, sums);
+}
+
+// A mask with holes, or with padding on the left, takes two sweeps.
+DEVICE void keeping_scores(const Walk& walk, float rate, Sums& sums) {
+    int used = (walk.keys + 31) / 32;
+    if constexpr (KEY_MASK) {
+        const u32 visible = walk.lane < STEPS ? walk.shared.visible[walk.lane] : 0;
+        used = 32 - __clz(__ballot_sync(~0u, visible));
+        if (__any_sync(~0u, walk.lane < used - 1 && ~visible)) return in_two_sweeps(walk, rate, sums), sums.fold();
+    }
+    in_one_sweep_of<STEPS>(used, walk, rate, sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_i8(const __grid_constant__ Args args) {
-    Walk walk(args);
+    await_inputs();
+    Walk walk(args, place_of_block(args));
     const auto scales = scales_of(args, walk.head);
     walk.run([](auto rows) { transpose_values(rows); }, [&](auto next) {
         Sums sums = {};
         float largest[2] = {minus_infinity(), minus_infinity()}, inverses[2];
         if constexpr (ADDITIVE) with_added_mask(walk, scales.get<float>(0), sums, largest);
-        else if constexpr (KEEPS_SCORES) in_one_sweep(walk, scales.get<float>(1), sums);
+        else if constexpr (KEEPS_SCORES) keeping_scores(walk, scales.get<float>(1), sums);
         else in_two_sweeps(walk, scales.get<float>(1), sums);
         const Index first = next();
         UNROLL for (int half = 0; half < 2; half++) {
             const u32 total = over_query(sums.totals[half], [](u32 a, u32 b) { return a + b; });
             inverses[half] = inverse_of(total, largest[half]);
         }
-        // Up to 512 keys f32 holds both sums, so one fma rounds as the slow conversion does.
-        if (MOST_KEYS <= 512 || Keys::of(args) <= 512)
+        // Up to 256 keys i32 holds the whole sum. Up to 512 f32 holds both parts, and one fma rounds them.
+        if constexpr (KEEPS_SCORES) sums.store(walk, first, inverses, [](int, int whole) { return (float)whole; });
+        else if (MOST_KEYS <= 512 || walk.keys <= 512)
             sums.store(walk, first, inverses, [](int a, int b) { return fmaf(a, 256.f, b); });
         else sums.store(walk, first, inverses, [](int a, int b) { return (float)(256ll * a + b); });
     });

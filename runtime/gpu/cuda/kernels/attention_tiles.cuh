@@ -43,31 +43,36 @@ template <int TILE_COUNT, bool IS_PARTIAL> struct Step {
     DEVICE bool sees(int tile, int i) const { return !PARTIAL || (seen[i / 2] >> (8 * tile + i % 2) & 1); }
 };
 
-struct Walk {
+// The sample, the head, and which of that head's blocks this is.
+DEVICE At place_of_block(const Args& args) {
+    At place;
+    Work::split(args, (Index)block_index(args), place.index);
+    return place;
+}
+
+struct Walk : Sequence {
     const Args& args;
     Shared& shared;
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), g = lane / 4, t = lane % 4;
-    Index sample, head, block_query, first_query, keys;
+    Index block_query, first_query;
     u32 q[SLICES][4];
 
-    DEVICE Walk(const Args& args) : args(args), shared(shared_memory<Shared>()) {
-        Index at[3];
-        Work::split(args, (Index)block_index(args), at);
-        sample = at[0], head = at[1], block_query = at[2] * (16 * WARPS * ROUNDS);
+    DEVICE Walk(const Args& args, const Index* place)
+        : Sequence(args, place[0], place[1]), args(args), shared(shared_memory<Shared>()) {
+        block_query = place[2] * (16 * WARPS * ROUNDS);
         // A last round may have work for a few warps only. Blocks take turns, to spread it over the schedulers.
         first_query = block_query + 16 * ((warp + (ROUNDS > 1 ? blockIdx.x : 0)) % WARPS);
-        keys = CAUSAL ? minimum<Index>(Keys::of(args), block_query + 16 * WARPS * ROUNDS) : Keys::of(args);
+        if constexpr (CAUSAL) keys = minimum<Index>(keys, block_query + 16 * WARPS * ROUNDS);
     }
 
     DEVICE bool is_resident() const { return ALWAYS_RESIDENT || keys <= CHUNK; }
-    DEVICE bool has_queries() const { return first_query < Queries::of(args); }
-    DEVICE Index query(int half) const { return minimum<Index>(first_query + g + 8 * half, Queries::of(args) - 1); }
+    DEVICE bool has_queries() const { return first_query < queries; }
+    DEVICE Index query(int half) const { return minimum<Index>(first_query + g + 8 * half, queries - 1); }
 
     DEVICE void load_queries() {
         constexpr int PER_WORD = 4 / sizeof(T);
         UNROLL for (int half = 0; half < 2; half++) {
-            const Index at[4] = {sample, query(half), head, PER_WORD * t};
-            const u32* words = (const u32*)Q::address(args, at);
+            const u32* words = (const u32*)Q::address(args, at_query(query(half), PER_WORD * t));
             UNROLL for (int i = 0; i < 2 * SLICES; i++)
                 q[i / 2][i % 2 * 2 + half] = 4 * i * PER_WORD < DEPTH ? words[4 * i] : 0;
         }
@@ -88,7 +93,7 @@ struct Walk {
             const int row = EVEN ? lane / UNITS + 32 / UNITS * i : (lane + 32 * i) / UNITS;
             const int unit = EVEN ? lane % UNITS : (lane + 32 * i) % UNITS;
             const bool real = first_key + row < keys && (UNITS * PER_UNIT == CHANNELS || unit * PER_UNIT < CHANNELS);
-            const Index at[4] = {sample, real ? first_key + row : 0, head, real ? unit * PER_UNIT : 0};
+            const At at = at_key(real ? first_key + row : 0, real ? unit * PER_UNIT : 0);
             cp_async_or_zero(&to[row][16 * unit], X::address(args, at), real);
         }
     }
@@ -182,13 +187,29 @@ struct Walk {
         }
     }
 
+    // Blocks start together, so they would all load at once, and then all compute. This has the memory work on for
+    // the block that will take this one's place.
+    DEVICE void prefetch(const Sequence& later) const {
+        constexpr int SPAN = PREFETCHED / sizeof(T);
+        const Index last_query = minimum<Index>(later.queries, block_query + 16 * WARPS * ROUNDS);
+        _Pragma("unroll 1") for (Index query = block_query + threadIdx.x; query < last_query; query += THREADS)
+            UNROLL for (int c = 0; c < DEPTH; c += SPAN) prefetch_global(Q::address(args, later.at_query(query, c)));
+        _Pragma("unroll 1") for (Index key = threadIdx.x; key < (block_query ? 0 : later.keys); key += THREADS) {
+            UNROLL for (int c = 0; c < DEPTH; c += SPAN) prefetch_global(K::address(args, later.at_key(key, c)));
+            UNROLL for (int c = 0; c < V_CHANNELS; c += SPAN) prefetch_global(V::address(args, later.at_key(key, c)));
+        }
+    }
+
     // Runs `tile(next)` for each round. It calls `next` once it has no more use for q, and gets its own first query.
     template <class Rearrange, class Tile> DEVICE void run(Rearrange rearrange, Tile tile) {
-        await_inputs();
+        if (PACKED_QUERIES && block_query >= queries) return;
         load_queries();
+        const Index later = minimum<Index>(maximum<Index>(sample + (args.backward ? -AHEAD : AHEAD), 0), Samples::of(args) - 1);
+        const Sequence ahead(args, later, head);
         if (is_resident()) stage<true>(0, rearrange);
+        if (AHEAD && later != sample) prefetch(ahead);
         _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++) {
-            if (is_resident() ? !has_queries() : block_query + 16 * WARPS * round >= Queries::of(args)) return;
+            if (is_resident() ? !has_queries() : block_query + 16 * WARPS * round >= queries) return;
             tile([&] {
                 first_query += 16 * WARPS;
                 if (round + 1 < ROUNDS) load_queries();
@@ -204,14 +225,14 @@ struct Walk {
         Formula::Fixed<N> fixed[2];
         Formula::Varying<N> varying[2];
         UNROLL for (int half = 0; half < 2; half++) {  // before any store, so that what the two share is loaded once
-            const Index at[4] = {sample, minimum<Index>(first + g + 8 * half, Queries::of(args) - 1), head, channel};
+            const At at = at_query(minimum<Index>(first + g + 8 * half, queries - 1), channel);
             fixed[half].load(args, at, count);
             varying[half].load(args, at, count);
         }
         UNROLL for (int half = 0; half < 2; half++) {
-            const Index at[4] = {sample, first + g + 8 * half, head, channel};
+            const Index query = first + g + 8 * half;
             const auto results = evaluate<Formula>(args, s[half], fixed[half], varying[half]);
-            if (at[1] < Queries::of(args)) Formula::Y::store(args, at, results, count);
+            if (query < queries) Formula::Y::store(args, at_query(query, channel), results, count);
         }
     }
 };

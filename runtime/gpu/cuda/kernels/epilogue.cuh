@@ -57,8 +57,8 @@ template <class F, int N, class S> DEVICE void finish(const Args& args, const In
     finish<F>(args, index, s, count, fixed, varying);
 }
 
-// The result of a formula with no head, which loads as a tensor does and is never stored.
-template <class F> struct Computed {
+// The result of a formula, which loads as a tensor does and is never stored. Any head is loaded from S.
+template <class F, class S = void> struct Computed {
     using Element = typename F::Y::Element;
 
     template <int N> static DEVICE Results<F, N> load(const Args& args, const Index* index, int count) {
@@ -66,7 +66,11 @@ template <class F> struct Computed {
         typename F::template Varying<N> varying;
         fixed.load(args, index, count);
         varying.load(args, index, count);
-        const int no_head[N] = {};
-        return evaluate<F>(args, no_head, fixed, varying);
+        typename F::Value s[N] = {};
+        if constexpr (!SAME<S, void>) {
+            const auto run = S::template load<N>(args, index, count);
+            UNROLL for (int i = 0; i < N; i++) s[i] = run.template get<typename F::Value>(i);
+        }
+        return evaluate<F>(args, s, fixed, varying);
     }
 };

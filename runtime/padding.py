@@ -1,0 +1,35 @@
+"""What an engine does about padded tokens, for the commands that report on it."""
+
+from __future__ import annotations
+
+from opgraph.plan import Plan
+from runtime.engine import Engine
+from runtime.gpu.problem.candidates import Target
+from runtime.gpu.problem.packing import FEWEST_TOKENS, Packed, packed
+from runtime.options import BACKENDS
+
+
+def plan_as_run(engine: Engine) -> Plan:
+    """The plan whose steps `engine.explain()` names: with those that pack its tokens, if it does."""
+    own = {step.result for step in engine.plan.steps}
+    is_own = all(own.issuperset(placement.steps) for placement in engine.explain())
+    return engine.plan if is_own else _packed(engine).plan
+
+
+def padding_note(engine: Engine) -> str:
+    """Whether padded tokens are skipped, and why not. It is empty if no attention has a mask."""
+    found = _packed(engine)
+    notes = [f"padded tokens are computed: {reason}" for reason in found.reasons]
+    if plan_as_run(engine) is not engine.plan:
+        notes.append("padded tokens are skipped: the real ones are packed")
+    elif found.sizes:
+        where = "a GPU would skip them" if engine.device == "cpu" else "they are skipped"
+        notes.append(
+            f"padded tokens are computed here; {where} in batches of {FEWEST_TOKENS:,} tokens or more"
+        )
+    return "\n".join(notes)
+
+
+def _packed(engine: Engine) -> Packed:
+    programs = getattr(engine._executor, "programs", None)
+    return programs.packed if programs else packed(engine.plan, Target(), BACKENDS)
