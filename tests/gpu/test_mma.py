@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hopper_cases import UNIT, separable, stem
+from hopper_cases import UNIT, bottleneck, rounded_before_each_sum, separable, stem
 from mma_cases import CASES
 from networks import assert_as_on_cpu, compiled, inputs_for
 
@@ -56,4 +56,25 @@ def test_kernels_that_span_layers_need_nothing_of_hoppers(kernel, body):
     plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
     inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, hopper=False)
     assert [placement.kernel.split()[0] for placement in engine.explain()] == [kernel]
+    assert_as_on_cpu(plan, inputs, engine(inputs))
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        (bottleneck(2, 15, 17, 64, 256, 64), (4, 2)),
+        (rounded_before_each_sum(bottleneck(3, 13, 11, 144, 192, 40, stride=2)), (4, 1)),
+    ],
+    ids=["whole", "ragged"],
+)
+def test_a_chain_gives_the_cpus_bytes(body, shape, monkeypatch):
+    from runtime.gpu.cuda import mma_chain
+    from runtime.gpu.device import driver
+
+    target = replace(driver.current_target(), multiprocessors=1)
+    monkeypatch.setattr(driver, "current_target", lambda: target)
+    monkeypatch.setattr(mma_chain, "SHAPES", [shape])
+    plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
+    inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, hopper=False)
+    assert any("mma_chain" in each.kernel and len(each.steps) == 3 for each in engine.explain())
     assert_as_on_cpu(plan, inputs, engine(inputs))

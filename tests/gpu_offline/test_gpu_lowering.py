@@ -83,7 +83,8 @@ def test_nvrtc_compiles_every_kernel(name, target, offered):
     for launch in offered(target):
         if isinstance(launch, KernelLaunch) and launch.kernel.name == name:
             by_dtypes.setdefault((launch.views[0].dtype, launch.views[-1].dtype), launch.kernel)
-    assert bool(by_dtypes) != (name.startswith("hopper") and target is AMPERE)
+    is_for_others = name.startswith("hopper") if target is AMPERE else name == "mma_chain"
+    assert bool(by_dtypes) != is_for_others
     for kernel in list(by_dtypes.values())[: 1 if name.startswith("mma") else None]:  # see test_other_gpus
         assert compile_kernel(kernel, target).startswith(b"\x7fELF")
 

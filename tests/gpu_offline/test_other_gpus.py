@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hopper_cases import UNIT
+from hopper_cases import UNIT, bottleneck
 from mma_cases import CASES
 from networks import compiled
 
@@ -36,6 +36,8 @@ def test_the_family_compiles_for_each_gpu(name):
     target = Target(card, int(name.removeprefix("sm_")), multiprocessors, shared)
     wanted = {"mma_conv": "short blocks", "mma_split": "window, deep", "mma_halo": "groups of 4"}
     launches = [last_launch(plan_of(case), target, kernel) for kernel, case in wanted.items()]
+    block = compiled(f"{UNIT}graph g() {{\n{bottleneck(8, 56, 56, 64, 64, 32)}\n}}")
+    launches.append(last_launch(block, target, "mma_chain"))
     for dtype, kernel in (("i8", "attention_i8"), ("f16", "attention_float")):
         x = f"input x: {dtype}[1, 16, 32]" + "(scale=0.02)" * (dtype == "i8")
         plan = compiled(f"opgraph 1\ngraph g() {{\n{x}\noutput y = attention(x, x, x, heads=1)\n}}")

@@ -34,6 +34,7 @@ from opgraph.steps import (
 from runtime.gpu.cuda import (
     attention,
     blocks,
+    chains,
     depthwise,
     depthwise_tiles,
     excite,
@@ -44,6 +45,7 @@ from runtime.gpu.cuda import (
     hopper_matmul,
     hopper_stem,
     indexing,
+    mma_chain,
     mma_family,
     norms,
     packing,
@@ -319,8 +321,9 @@ def _product_and_scales(problems: Sequence[Problem], target: Target, _: Sequence
 
 
 def _chain(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    if len(joined := with_epilogues_joined(problems)) in (2, 3):
-        yield from hopper_chain.offers(joined, target)
+    if len(joined := with_epilogues_joined(problems)) in (2, 3) and (found := chains.chain_of(joined)):
+        kernel = hopper_chain if wgmma.is_product(found.middle, target) else mma_chain
+        yield from kernel.offers(found, target)
 
 
 def _separable(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
@@ -375,7 +378,7 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "pointwise + product": _pointwise_and_product,
     "product + pool": _product_and_pool,
     "quantized product": _product_and_scales,
-    "hopper_chain": _chain,
+    "chain": _chain,
     "separable": _separable,
     "depthwise_tiles": _expanded_depthwise,
     "excite": lambda problems, target, _: excite.offers(problems, target),

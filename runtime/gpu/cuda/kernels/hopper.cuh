@@ -120,6 +120,14 @@ DEVICE void cp_async_16(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+// With a predicate, as a branch would keep the assembler from putting it between mma instructions. Past `bytes` it writes zeros.
+DEVICE void cp_async_if(bool wanted, void* to, const void* from, int bytes = 16) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
+                 ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four matrices of 8 × 8 two-byte elements. Lanes 8m to 8m + 7 name the rows of matrix m, and lane 4g + t gets

@@ -15,15 +15,6 @@
 
 constexpr int AXES = Taps::COUNT, SUMMED_UNITS = TAPS * SPAN;
 
-template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
-DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// These take a predicate, as a branch would keep the assembler from putting them between mma instructions.
-DEVICE void cp_async_if(bool wanted, void* to, const void* from, int bytes = 16) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
-                 ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
-}
-
 // A unit of the image, or one of its padding.
 DEVICE void copy_unit_if(bool wanted, void* to, const void* from, bool inside) {
     if constexpr (FILL == 0) return cp_async_if(wanted, to, from, inside ? 16 : 0);
@@ -105,9 +96,3 @@ template <int MULTIPLE> struct Unit {
 
     DEVICE bool is_inside(const Window& window) const { return !CHECKED || !(window.outside & bits); }
 };
-
-// An mma on the accumulators of the `tile`-th eight columns, which lie as a wgmma's do.
-template <class S, int N> DEVICE void mma_at(S (&sums)[N], int tile, const u32 (&a)[4], u32 b0, u32 b1) {
-    const u32 b[2] = {b0, b1};
-    mma(Operand(), *(S(*)[4])(sums + 4 * tile), a, b);
-}

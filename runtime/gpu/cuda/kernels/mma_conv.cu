@@ -83,7 +83,7 @@ struct Fragments {
         UNROLL for (int i = 0; i < SLABS; i++) {
             UNROLL for (int n = 0; n < WIDTH / 8; n++) {
                 const int j = i % 2 ? WIDTH / 8 - 1 - n : n;  // to and fro, so that each mma reuses an operand
-                mma_at(sums[i], j, a[i], b[j / 2].words[j % 2 * 2], b[j / 2].words[j % 2 * 2 + 1]);
+                mma_at<Operand>(sums[i], j, a[i], b[j / 2].words + j % 2 * 2);
             }
         }
     }

@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_halo(const __g
                 const int first = place_of_unit(2 * slice), gap = place_of_unit(2 * slice + 1) - first;
                 u32 a[4];
                 ldmatrix<false>(a, window + lane / 16 * gap + first);
-                UNROLL for (int j = 0; j < WIDTH / 8; j++) mma_at(sums, j, a, weights[slice][j].words[0], weights[slice][j].words[1]);
+                UNROLL for (int j = 0; j < WIDTH / 8; j++) mma_at<Operand>(sums, j, a, weights[slice][j].words);
             }
             UNROLL for (int n = 0; n < 2 * RUNS; n++) {
                 constexpr int SIZE = sizeof(Y::Element), BYTES = RUN * SIZE;

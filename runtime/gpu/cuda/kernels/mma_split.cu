@@ -66,8 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_split(const __grid_
         UNROLL for (int n = 0; n < 2 * BATCH; n++) {
             UNROLL for (int i = 0; i < WIDTH / 16 * (HEIGHT / 8); i++) {
                 const int slab = i / (HEIGHT / 8), j = i % (HEIGHT / 8);
-                const u32* words = pixels[n / 2][j].words + n % 2 * 2;
-                mma_at(sums[slab], j, filters[n / 2][slab][n % 2].words, words[0], words[1]);
+                mma_at<Operand>(sums[slab], j, filters[n / 2][slab][n % 2].words, pixels[n / 2][j].words + n % 2 * 2);
             }
         }
     }

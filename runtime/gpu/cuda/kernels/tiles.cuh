@@ -98,3 +98,8 @@ template <int RUN, class S, int N> DEVICE Run<S, RUN> run_of(const S (&sums)[N],
     UNROLL for (int i = 0; i < RUN; i++) run.sums[i] = sums[2 * group * RUN + i / 2 * 4 + 2 * half + i % 2];
     return run;
 }
+
+// An mma.sync on the `tile`-th eight columns of accumulators, which then lie as a warp's do in a wgmma.
+template <class T, class S, int N> DEVICE void mma_at(S (&sums)[N], int tile, const u32 (&a)[4], const u32* b) {
+    mma(T(), *(S(*)[4])(sums + 4 * tile), a, {b[0], b[1]});
+}
