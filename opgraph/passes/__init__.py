@@ -13,6 +13,7 @@ from opgraph.passes.fold_batch_norm import fold_batch_norm
 from opgraph.passes.fold_constants import fold_constants
 from opgraph.passes.fold_pad import fold_pad
 from opgraph.passes.gather_scales import gather_scales
+from opgraph.passes.hoist_over_concat import hoist_over_concat
 from opgraph.passes.hoist_relu import hoist_relu
 from opgraph.passes.hoist_slices import hoist_slices
 from opgraph.passes.hoist_transposes import hoist_transposes
@@ -27,6 +28,7 @@ PASSES = (
     fix_sizes,
     prune,
     skip_expands,
+    hoist_over_concat,
     hoist_relu,  # before drop_roundings, or a stored value could take the name of one that differs from it
     drop_roundings,
     fold_pad,

@@ -5,6 +5,7 @@ The real numbers do not change. Fast kernels want signed operands, and weights w
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +19,11 @@ from opgraph.types import Arrays, TensorType, ZeroPoint, grid
 
 def sign_bytes(graph: Graph) -> Graph:
     arrays, readers, pinned = graph.arrays(), graph.readers(), pinned_values(graph)
+    unsigned = _must_stay_unsigned(graph)
 
     def signed_node(node: Node) -> Node:
         type = graph.types[node.name]
-        if OPS[node.op].fusion != "rounds" or type.dtype != "u8" or type.scale is None or node.name in pinned:
+        if OPS[node.op].fusion != "rounds" or type.dtype != "u8" or type.scale is None or node.name in unsigned:
             return node
         return replace(
             node, attributes={**node.attributes, "dtype": "i8", "zero_point": _less_128(type, arrays)}
@@ -46,6 +48,27 @@ def sign_bytes(graph: Graph) -> Graph:
     if (nodes, params) == (graph.nodes, graph.params):
         return graph
     return check(replace(graph, nodes=nodes, params=params))
+
+
+def _must_stay_unsigned(graph: Graph) -> set[str]:
+    """The values that share their type with an output, or with an input or param that a concat joins.
+
+    The parts of any other concat all change alike, and so it still keeps their type.
+    """
+    linked: dict[str, list[str]] = defaultdict(list)
+    for node in graph.nodes:
+        if graph.types[node.name].scale is not None and OPS[node.op].fusion != "rounds":
+            for name in node.reads:
+                linked[name].append(node.name)
+                linked[node.name].append(name)
+    waiting = [output.value for output in graph.outputs]
+    waiting += [value.name for value in graph.inputs + graph.params if graph.types[value.name].dtype == "u8"]
+    found = set(waiting)
+    while waiting:
+        more = set(linked[waiting.pop()]) - found
+        found |= more
+        waiting += more
+    return found
 
 
 def _less_128(type: TensorType, arrays: Arrays) -> ZeroPoint:
