@@ -1,7 +1,7 @@
 """Applies the pointwise ops after an f32 concat to its parts, so that they join the steps which make those.
 
-Other quantizers give each part a scale of its own and round the whole again. The parts are then rounded to
-the one scale, and joined as bytes. A detector's sigmoid over all its levels likewise joins their convs.
+A detector's sigmoid over all its levels then joins their convs. Parts of unlike scales, whose concat is
+rounded again, are each rounded so and joined as bytes.
 """
 
 from __future__ import annotations

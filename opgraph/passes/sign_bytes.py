@@ -23,7 +23,12 @@ def sign_bytes(graph: Graph) -> Graph:
 
     def signed_node(node: Node) -> Node:
         type = graph.types[node.name]
-        if OPS[node.op].fusion != "rounds" or type.dtype != "u8" or type.scale is None or node.name in unsigned:
+        if (
+            OPS[node.op].fusion != "rounds"
+            or type.dtype != "u8"
+            or type.scale is None
+            or node.name in unsigned
+        ):
             return node
         return replace(
             node, attributes={**node.attributes, "dtype": "i8", "zero_point": _less_128(type, arrays)}
@@ -51,7 +56,7 @@ def sign_bytes(graph: Graph) -> Graph:
 
 
 def _must_stay_unsigned(graph: Graph) -> set[str]:
-    """The values that share their type with an output, or with an input or param that a concat joins.
+    """The values that share their type with an output, or with a u8 input or param.
 
     The parts of any other concat all change alike, and so it still keeps their type.
     """

@@ -20,6 +20,7 @@ from opgraph.passes.fix_sizes import fix_sizes
 from opgraph.passes.fold_batch_norm import fold_batch_norm
 from opgraph.passes.fold_constants import fold_constants
 from opgraph.passes.fold_pad import fold_pad
+from opgraph.passes.hoist_over_concat import hoist_over_concat
 from opgraph.passes.hoist_relu import hoist_relu
 from opgraph.passes.hoist_transposes import hoist_transposes
 from opgraph.passes.prune import prune
@@ -61,6 +62,28 @@ def rewritten(rewrite, body, dims="N=2", within=0.0):
 
 def run(body, **inputs):
     return runtime.Engine(opgraph.compile(bound(body)), "cpu")(inputs)["y"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("output y = concat(a, b) |> sigmoid |> mul(2)", "conv sigmoid mul conv sigmoid mul concat"),
+        ("output y = concat(flatten(a), flatten(b)) |> tanh", "conv tanh conv tanh flatten flatten concat"),
+        (
+            "output y = concat(q, a) |> relu |> quantize(0.5)",
+            "dequantize relu quantize conv relu quantize concat",
+        ),
+        ("output y = concat(q, r) |> requantize(0.5) |> tanh", "requantize requantize concat tanh"),
+        ("output y = concat(q, q) |> tanh", "concat tanh"),
+        ("output y = concat(a, b) |> tanh; output z = relu(a)", "conv conv concat tanh relu"),
+        ("output c = concat(a, b); output y = tanh(c)", "conv conv concat tanh"),
+        ("output y = concat(a, b) |> bias(v, axis=1)", "conv conv concat bias"),
+    ],
+)
+def test_ops_after_a_concat_go_to_its_parts_where_that_adds_no_step(body, expected):
+    start = """input x: f32[N, 2, 9]; input q: i8[N, 2, 9](scale=0.25); input r: i8[N, 2, 9](scale=0.125)
+        param w: f32[2, 2, 1]; param u: f32[2, 2, 1]; param v: f32[4]; a = conv(x, w); b = conv(x, u)"""
+    assert ops(prune(rewritten(hoist_over_concat, f"{start}; {body}"))) == expected
 
 
 def test_sizes_are_fixed_unless_the_inputs_tell_them():
@@ -300,6 +323,8 @@ def test_a_nan_fares_as_the_arithmetic_page_says():
         ("q", "u8", 100),
         ("max_pool(q, window=2) |> flatten", "u8", 100),
         ("concat(q, other) |> cast", "u8", 100),
+        ("concat(q, quantize(-x, scale=0.03125, zero_point=100, dtype=u8)) |> cast", "i8", -28),
+        ("concat(q, quantize(-x, scale=0.03125, zero_point=100, dtype=u8))", "u8", 100),
     ],
 )
 def test_only_bytes_that_the_caller_never_sees_are_signed(use, dtype, zero_point):

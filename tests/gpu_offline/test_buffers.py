@@ -9,7 +9,15 @@ import pytest
 from networks import addresses
 
 from runtime.gpu.build.arena import ALIGNMENT, lay_out_arena
-from runtime.gpu.problem.views import allocate, constant, inverse, merged_axes, repacked, row_major
+from runtime.gpu.problem.views import (
+    allocate,
+    common_shape,
+    constant,
+    inverse,
+    merged_axes,
+    repacked,
+    row_major,
+)
 
 
 def numbers(random, low, high, count):
@@ -74,6 +82,16 @@ def test_a_reshape_is_a_view_exactly_where_numpys_is():
             assert np.unique(room).size == room.size
             assert np.isin(room, whole).all()
     assert 50 < copies < 450
+
+
+def test_any_views_of_two_shapes_take_their_common_shape():
+    for first, second, common in [
+        ((2, 4, 64, 49), (2, 256, 7, 7), (2, 4, 64, 7, 7)),
+        ((1, 12), (3, 1, 4), (3, 4)),
+        ((2, 3), (3, 2), (3, 2)),  # there is none
+        ((0, 4), (2, 0), (2, 0)),
+    ]:
+        assert common_shape(first, second) == common
 
 
 def test_merged_axes_walk_the_same_elements():

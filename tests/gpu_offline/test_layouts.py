@@ -12,7 +12,7 @@ from opgraph.plan import Port
 from opgraph.steps import Concat, Move
 from opgraph.types import DTYPES
 from runtime.gpu.build.arena import lay_out_arena
-from runtime.gpu.build.offers import offers, unmade_offers
+from runtime.gpu.build.offers import unmade_offers
 from runtime.gpu.cuda.pointwise import move
 from runtime.gpu.problem.candidates import Offer, Target
 from runtime.gpu.problem.layout import lay_out
@@ -22,6 +22,7 @@ from runtime.gpu.problem.varying import FIXED
 from runtime.gpu.problem.views import View
 
 JUNK = 99
+COPIES = ("pointwise", "shuffle", "resample")
 
 
 class Memory:
@@ -120,8 +121,15 @@ def test_every_read_finds_its_values_and_its_border(seed):
     walk(random_plan(seed), ranged=seed % 5 == 0)
 
 
-def first_candidate(problem):
-    return next(o for o in unmade_offers([problem], Target(), ["cuda"]) if isinstance(o, Offer)).made()
+def kernels_of(problems):
+    """Those of the first candidates, for pairs of steps where there are any."""
+    while problems:
+        for count in (2, 1):
+            found = unmade_offers(problems[:count], Target(), ["cuda"])
+            if offer := next((offer for offer in found if isinstance(offer, Offer)), None):
+                yield from (launch.kernel.name for launch in offer.make())
+                problems = problems[count:]
+                break
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -131,10 +139,20 @@ def test_only_what_must_be_copied_is(name):
     ranges = Ranges(plan, SIZES)
     for dims, point in (({"N": 2, "H": 41, "W": 150}, FIXED), (ranges.dims, ranges.points[-1])):
         problems = [replace(p, tuned=point) for p in working(lay_out(plan, dims, {})[1])]
-        kernels = []
-        while problems:
-            pair = offers(problems[:2], Target(), ["cuda"]) if isinstance(problems[0].step.head, Move) else []
-            first = pair[0] if pair else first_candidate(problems[0])
-            kernels += [launch.kernel.name for launch in first.launches]
-            problems = problems[1 + bool(pair) :]
-        assert [kernel for kernel in kernels if kernel in ("pointwise", "shuffle", "resample")] == expected
+        assert [name for name in kernels_of(problems) if name in COPIES] == expected
+
+
+def test_tensors_that_depend_on_sizes_alone_are_constants_unless_those_vary():
+    plan = plan_of("""input x: f32[N, 2, H, W]
+        rows = range(H) |> add(0.5) |> reshape(shape=[1, H, 1]) |> expand(shape=[1, H, W])
+        columns = range(W) |> mul(2.5) |> expand(shape=[1, H, W])
+        output y = add(x, concat(rows, columns, axis=0))""")
+    names = set()
+    for height, width in ((3, 5), (5, 3)):
+        (problem,) = working(lay_out(plan, {"N": 1, "H": height, "W": width}, {})[1])
+        rows, columns = np.indices((height, width))
+        np.testing.assert_array_equal(problem.operands[1].array(), [[rows + 0.5, columns * 2.5]])
+        names.add(problem.operands[1].buffer.name)
+    assert len(names) == 2  # equal names would share memory
+    assert len(working(lay_out(plan, Ranges(plan, {"N": (1, 4)}).dims, {})[1])) == 1
+    assert len(working(lay_out(plan, Ranges(plan, SIZES).dims, {})[1])) > 3

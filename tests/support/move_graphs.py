@@ -207,7 +207,7 @@ CASES = {
         d = {conv_of("c", 32, 32, 3)} |> add(c) |> stored
         e = {conv_of("d", 32, 16, 3, 2)}
         output y = {conv_of("concat(b, c, d, e)", 112, 16)}""",
-        ["pointwise"],
+        [],
     ),
     "dense block": (dense_block(32, 4), []),
     "dense block, growing by 12": (dense_block(12, 3), []),
@@ -244,13 +244,26 @@ CASES = {
     "gate": (
         start(72)
         + f"""input gate: f32[N, 72, 1, 1]
-        output y = {conv_of("mul(a, gate) |> stored", 72, 16, 3)}""",
+        output y = {conv_of("max_pool(a, window=1) |> mul(gate) |> stored", 72, 16, 3)}""",
         ["pointwise"],
     ),
     "to rows": (start(24) + "output y = transpose(a, order=[0, 2, 3, 1]) |> flatten", []),
     "to planes": (start(21) + "output y = dequantize(a) |> flatten", ["pointwise"]),
     "from planes": (
         f"input x: f32[N, 19, H, W]\noutput y = {conv_of('stored(x)', 19, 16, 3)}",
+        ["pointwise"],
+    ),
+    "parts of two scales": (
+        start(16)
+        + f"""b = layer(a, 16, 32, zero=3)
+        c = layer(a, 16, 16, 3, zero=-20)
+        output y = {conv_of("concat(b, c) |> stored", 48, 16, 3)}""",
+        [],
+    ),
+    "heads to pixels": (
+        start(64)
+        + f"""b = reshape(a, [N, 2, 32, H * W]) |> slice([16], [32], [2]) |> reshape([N, 32, H, W])
+        output y = {conv_of("b", 32, 16, 3)}""",
         ["pointwise"],
     ),
     "levels of a head": (

@@ -60,6 +60,11 @@ PASS_FAULTS = {
         "input x: f32[N, 9]; dead = relu(x); output y = tanh(x); output z = sigmoid(x)",
         with_outputs_swapped,
     ),
+    "one part": (
+        "hoist_over_concat",
+        "input x: f32[N, 9]; a = exp(x); b = sin(x); output y = concat(a, b) |> tanh",
+        with_node("b.tanh", op="sigmoid"),
+    ),
     "a relu": (
         "hoist_relu",
         "input x: f32[N, 9]; q = quantize(x, scale=0.05); output y = relu(q)",

@@ -17,7 +17,7 @@ from runtime.gpu.problem.candidates import Launch, Offer, Problem
 from runtime.gpu.problem.layout import sliced, tiled
 from runtime.gpu.problem.moves import Shuffle
 from runtime.gpu.problem.varying import magnitude, upper, varies
-from runtime.gpu.problem.views import View, allocate, merged_axes, row_major
+from runtime.gpu.problem.views import View, allocate, common_shape, merged_axes, row_major
 
 WARP, SECTOR = 32, 32  # threads, and bytes
 ENOUGH_THREADS = 1 << 17  # to fill a GPU, so that each may as well take several rows
@@ -154,10 +154,9 @@ def move(problem: Problem) -> list[Launch]:
             launches += copy(part, result.sliced(head.axis, start, part.shape[head.axis]))
             start += part.shape[head.axis]
         return launches
-    if reshaped := source.reshaped(result.shape):
-        return copy(reshaped, result)
-    if reshaped := result.reshaped(source.shape):
-        return copy(source, reshaped)
+    for shape in (result.shape, common_shape(result.shape, source.shape)):
+        if (read := source.reshaped(shape)) and (written := result.reshaped(shape)):
+            return copy(read, written)
     flat = allocate("reshape", source.dtype, source.shape, row_major(source.rank))
     return copy(source, flat) + move(replace(problem, sources=(flat,)))
 
@@ -175,9 +174,9 @@ def offers(problems: Sequence[Problem]) -> Iterator[Offer]:
         joined = replace(joined, step=replace(joined.step, head=head), sources=first.sources)
         yield Offer("cuda", "shuffle + pointwise", partial(shuffle.of_channels, joined))
     elif isinstance(head, Reshape):
-        source, views = first.sources[0], list[View | None]()
-        for index, view in enumerate(second.operands):
-            views.append(source if index == places[0] else view.reshaped(source.shape))
-        if (result := second.result.reshaped(source.shape)) and all(views):
-            joined = replace(second, result=result, operands=tuple(filter(None, views)))
+        views = [second.result, *second.operands]
+        views[1 + places[0]] = first.sources[0]
+        shape = common_shape(second.result.shape, first.sources[0].shape)
+        if len(reshaped := [each for view in views if (each := view.reshaped(shape))]) == len(views):
+            joined = replace(second, result=reshaped[0], operands=tuple(reshaped[1:]))
             yield Offer("cuda", "copy + pointwise", partial(pointwise, joined))

@@ -11,7 +11,7 @@ against it.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,8 +35,10 @@ from opgraph.steps import (
 )
 from opgraph.types import DTYPES
 from runtime.gpu.problem.candidates import Problem
+from runtime.gpu.problem.known import with_known_tensors
 from runtime.gpu.problem.moves import Shuffle, starts_of, with_nested_concats, with_shuffles
 from runtime.gpu.problem.orders import Orders
+from runtime.gpu.problem.schedule import scheduled
 from runtime.gpu.problem.varying import common_factor, substituted, upper, varies
 from runtime.gpu.problem.views import (
     Margins,
@@ -44,9 +46,11 @@ from runtime.gpu.problem.views import (
     View,
     allocate,
     channels_last,
+    common_shape,
     constant,
     inverse,
     is_long,
+    row_major,
 )
 
 THIN = 8  # channels. Padding so few to 16 would cost more than their narrow loads do.
@@ -59,7 +63,7 @@ def lay_out(
     layout = _Layout(plan, dims, given)
     uses = Counter(name for step in layout.steps for name in set(step.reads))
     uses.update(port.tensor for port in plan.outputs)
-    ordered, problems = _residuals_last(layout.steps, uses), []
+    ordered, problems = scheduled(plan, layout.steps, uses), []
     views = [step for step in layout.steps if layout.is_view(step)]
     for step in reversed(views):  # whoever reads a view reads its source's memory
         uses[step.sources[0]] += uses[step.result]
@@ -101,28 +105,6 @@ def tiled(source: View, result: View) -> tuple[View, View]:
     return source.broadcast(result.shape), result
 
 
-def _residuals_last(steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step]:
-    """Delays a product that only serves as another's residual until just before it, so that they can fuse."""
-    residuals = {o.tensor for step in steps if isinstance(step.head, Product) for o in step.operands}
-    roots: dict[str, str] = {}  # the tensor whose memory a move's result may share
-    for step in steps:
-        if isinstance(step.head, Reshape | Transpose | Slice | Tile):
-            roots[step.result] = roots.get(step.sources[0], step.sources[0])
-    inputs_only = {name for step in steps if step.head is None for name in step.reads}
-    inputs_only |= {name for name, root in roots.items() if root in inputs_only}
-    ordered: list[Step] = []
-    delayed: dict[str, Step] = {}
-    for step in steps:
-        due = [delayed.pop(name) for name in dict.fromkeys(step.reads) if name in delayed]
-        is_residual = step.result in residuals and uses[step.result] == 1 and isinstance(step.head, Product)
-        # A pointwise step may overwrite what it reads last, so no reader of that may move past it.
-        if is_residual and not due and not inputs_only.intersection(step.reads):
-            delayed[step.result] = step
-        else:
-            ordered += [*due, step]
-    return ordered
-
-
 @dataclass(frozen=True)
 class _Border:
     """The margins of an image's spatial axes, and the zero point that they hold."""
@@ -152,7 +134,9 @@ class _Layout:
         }
         self.ports = {port.tensor for port in plan.inputs + plan.outputs}
         fixed = {p.tensor: channels_last(4) for p in plan.inputs + plan.outputs if p.nhwc} | dict(given)
-        steps = [step.sized(lambda size: substituted(size, dims.__getitem__)) for step in plan.steps]
+        steps, self.views = with_known_tensors(plan, dims, self.shapes)
+        fixed |= {name: row_major(view.rank) for name, view in self.views.items()}
+        steps = [step.sized(lambda size: substituted(size, dims.__getitem__)) for step in steps]
         steps = with_nested_concats(steps, self.shapes)
         self.orders = Orders(steps, self.shapes, fixed, self.ports)
         self.steps = with_shuffles(steps, self.orders, self._itemsize, {port.tensor for port in plan.outputs})
@@ -163,7 +147,6 @@ class _Layout:
         for step in self.steps:
             for name in dict.fromkeys(step.reads):
                 self.readers[name].append(step)
-        self.views: dict[str, View] = {}
         self.borders = self._borders()
         for step in reversed(self.steps):
             if isinstance(step.head, Concat):
@@ -325,7 +308,9 @@ class _Layout:
     def _suits(self, maker: Step, view: View) -> bool:
         """Whether a step and its readers would be as fast on `view` as on memory of their own."""
         head, name = maker.head, maker.result
-        if isinstance(head, Reshape) and not view.reshaped(self.shapes[maker.sources[0]]):
+        if isinstance(head, Reshape) and not view.reshaped(
+            common_shape(view.shape, self.shapes[maker.sources[0]])
+        ):
             return False
         readers = [step.head for step in self.readers[name] if name in step.sources]
         is_only_walked = all(isinstance(reader, Move) for reader in readers)

@@ -21,13 +21,16 @@ MAX_CELL_BYTES = 16384  # that a shuffle holds in shared memory for one pixel
 class Shuffle(Move):
     """Channel c of the result is channel `picks[c]` of the sources, joined. No plan holds this head.
 
-    With no sources it stands for a move that nothing reads any more, and does nothing.
+    With no sources it stands for a step that need not run, and does nothing.
     """
 
     picks: tuple[int, ...] = ()
 
     arity = None
-    fastest_axis = 1  # type: ignore[assignment]
+
+    @property
+    def fastest_axis(self) -> int | None:  # type: ignore[override]
+        return 1 if self.picks else None
 
     def independent_axes(self, sources: Sequence[tuple], result: tuple) -> Axes:
         return elementwise((0, *range(2, len(result))), len(sources))
@@ -37,6 +40,11 @@ class Shuffle(Move):
 
     def text(self) -> Text:
         return "shuffle", {}
+
+
+def unread(step: Step) -> Step:
+    """Stands in for a step that need not run."""
+    return Step(step.result, Shuffle(), nodes=step.nodes, cut=step.cut)
 
 
 def with_nested_concats(steps: Sequence[Step], shapes: Shapes) -> list[Step]:
@@ -122,7 +130,7 @@ def with_shuffles(
     for step in reversed(steps):
         found = tracer.traced.get(step.result)
         if found and step.result not in needed:
-            step = replace(step, head=Shuffle(), sources=())
+            step = unread(step)
         elif found and not found.is_free and found.ids.ndim == 1 and tracer.may_be_image(step.result):
             step = tracer.shuffle(step, found.ids)
         needed.update(step.reads)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from opgraph.steps import Concat, Pad, Pool, Reshape, Slice, Step, Transpose
-from runtime.gpu.problem.views import Order, View, allocate, channels_last, row_major
+from runtime.gpu.problem.views import Order, View, allocate, channels_last, common_shape, row_major
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -69,12 +69,12 @@ class Orders:
 
     def _of_reshape(self, step: Step) -> Order:
         """One in which, if it must be a copy, it is only one."""
-        name, source = step.result, self.shapes[step.sources[0]]
+        name, common = step.result, common_shape(self.shapes[step.result], self.shapes[step.sources[0]])
         if name not in self.ports and (view := self.as_view(step)):
             return _usual(view)
         plain = row_major(len(self.shapes[name]))
         orders = (*self.wanted[name], self.transposed.get(name, plain))  # which the transpose makes row-major
-        return next((order for order in orders if self._dense(name, order).reshaped(source)), plain)
+        return next((order for order in orders if self._dense(name, order).reshaped(common)), plain)
 
 
 def _usual(view: View) -> Order:

@@ -271,6 +271,21 @@ def merged_axes(views: Sequence[View]) -> list[tuple[int, tuple[int, ...]]]:
     return axes
 
 
+def common_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
+    """A shape that splits the axes of both, so that any view of either takes it. With none, `second`."""
+    a, b = ([size for size in shape if size != 1] for shape in (first, second))
+    sizes = []
+    while a and b and all(a) and all(b):
+        if a[-1] % b[-1]:
+            a, b = b, a
+        if a[-1] % b[-1]:
+            break
+        sizes.append(b.pop())
+        if (left := a.pop() // sizes[-1]) != 1:
+            a.append(left)
+    return tuple(second if a or b else reversed(sizes))
+
+
 def is_long(size: int) -> bool:
     """Whether an axis may have more than one element, so that its stride matters."""
     return size not in (0, 1)
