@@ -244,7 +244,8 @@ CASES = {
     "gate": (
         start(72)
         + f"""input gate: f32[N, 72, 1, 1]
-        output y = {conv_of("max_pool(a, window=1) |> mul(gate) |> stored", 72, 16, 3)}""",
+        output z = max_pool(a, window=1)
+        output y = {conv_of("mul(a, gate) |> stored", 72, 16, 3)}""",
         ["pointwise"],
     ),
     "to rows": (start(24) + "output y = transpose(a, order=[0, 2, 3, 1]) |> flatten", []),

@@ -179,6 +179,7 @@ CASES = {
         output y = mul(x, kept) |> sum(axes=[1], keep=false) |> div(scalar(T))
         output peak = max(x)
         output places = cumsum(mask, axis=1) |> add(range(T))
+        output halves = range(T) |> mul(0.5)
         output twice = tile(kept, repeats=[1, 2, T])""",
         "f16",
     ),
