@@ -150,9 +150,7 @@ class Trial:
         self.stream.synchronize()
 
     def _agrees(self, view: View, found: Any, expected: Any) -> bool:
-        if view.margins and view.fill is not None:  # the border must be left alone
-            view = view.grown(tuple((0, 0) if axis == 1 else pair for axis, pair in enumerate(view.margins)))
-        view = self._sized(view)
+        view = self._sized(_with_surroundings(view))
         arrays = _array(view, found), _array(view, expected)
         if all(problem.exact for problem in self.problems):
             return driver.same_bits(*arrays)
@@ -178,6 +176,15 @@ class Trial:
 
 def _is_padding(mask: View) -> bool:
     return mask.dtype == "bool" and not mask.is_constant and mask.shape[1:-1] == (1, 1)
+
+
+def _with_surroundings(view: View) -> View:
+    """An image with what must be left alone: its border, and a neighbour's channels in its last 16 bytes."""
+    if view.rank < 3 or view.itemsize > 1:
+        return view
+    spare = ((0, 0), (0, view.spare(1)), *[(0, 0)] * (view.rank - 2))
+    border = view.margins[2:] if view.margins and view.fill is not None else spare[2:]
+    return view.grown(((0, 0), (0, 0) if view.has_room(spare) else spare[1], *border))
 
 
 def _is_close(found: np.ndarray, expected: np.ndarray, dtype: str, share: float) -> bool:
