@@ -163,6 +163,9 @@ class ShortForm:
 
     That is `x + |x| * (1 - tail)`, where `tail = 2 * gate(-|x|)` falls to 0 at `reach`. Squarings on either
     side of the polynomial give it the shape of a decay. The half is left to the scale that follows.
+
+    A squaring may add one of the `offsets`, which costs nothing. `factors` says, for each step of Horner's
+    rule, after how many squarings its factor is taken, if that is not after all of those that come first.
     """
 
     function: str
@@ -170,26 +173,47 @@ class ShortForm:
     reach: float
     squarings: tuple[int, int]
     coefficients: tuple[float, ...]
+    offsets: tuple[float, ...] = ()
+    factors: tuple[int, ...] = ()
 
     def __call__(self, emit: Emit, x: Value) -> str:
-        size = emit("abs", x)
-        root: Value = emit("fma_sat", size, -1 / self.reach, 1.0)
+        size, offsets = emit("abs", x), list(self.offsets)
+
+        def squared(a: Value) -> str:
+            return emit("fma", a, a, offsets.pop(0)) if offsets else emit("mul", a, a)
+
+        powers = [emit("fma_sat", size, -1 / self.reach, 1.0)]
         for _ in range(self.squarings[0]):
-            root = emit("mul", root, root)
-        root = _polynomial(emit, self.coefficients, root)
+            powers.append(squared(powers[-1]))
+        root: Value = self.coefficients[0]
+        for step, coefficient in enumerate(self.coefficients[1:]):
+            root = emit("fma", root, powers[self.factors[step] if self.factors else -1], coefficient)
         for _ in range(self.squarings[1] - 1):
-            root = emit("mul", root, root)
+            root = squared(root)
         return emit("fma", size, emit("fma", emit("neg", root), root, 1.0), x)
 
 
 # By instruction, whose name ends in its length. Of those for one function, the shortest is first.
+# `twice_silu_12` is never the best, and only stored plans hold it.
 # fmt: off
 SHORT_FORMS = {
+    "twice_silu_9": ShortForm("silu", 7.6e-5, 13.593708, (3, 1), (
+        2.3571188, -3.7373018, 3.6045794, -0.7447341),
+        (-0.1961412, 0.26208204, 0.2563439), (1, 3, 3)),
+    "twice_silu_10": ShortForm("silu", 1.25e-5, 15.277937, (3, 1), (
+        1.7570473, -2.600745, 2.3081698, -0.13081713, -0.14466806),
+        (-0.14827484, 0.47039142, 0.19438182), (1, 3, 3, 3)),
+    "twice_silu_11": ShortForm("silu", 6e-6, 20.933255, (3, 2), (
+        1.3002263, -2.828388, 3.1491262, -0.027138002, 0.21654331),
+        (0.008193017, -0.185246, 0.7132002, -0.010724314), (2, 3, 3, 2)),
     "twice_silu_12": ShortForm("silu", 9e-6, 20.5, (2, 1), (
         2.7401981, -8.250079, 8.624136, -4.560968, 1.946365, 0.39509696, 0.10553986, -8.86688e-05)),
     "twice_silu_15": ShortForm("silu", 4e-6, 22.0, (2, 1), (
         -10.313016, 49.010437, -96.75197, 105.18675, -70.9942, 30.59485, -8.192769, 2.02206, 0.37534478,
         0.06245552, 2.8698667e-05)),
+    "twice_gelu_9": ShortForm("gelu", 2.1e-6, 5.038094, (1, 2), (
+        1.2227081, -2.7969894, 2.8965608, -0.44680575, 0.16322179),
+        (0.036942556, -0.02156193), (0, 1, 0, 1)),
     "twice_gelu_10": ShortForm("gelu", 2e-6, 5.625, (0, 3), (
         1.172594, -3.7453866, 3.4706867, -0.760214, 0.7881598, 0.074159466)),
     "twice_gelu_tanh_11": ShortForm("gelu_tanh", 2e-6, 5.25, (0, 2), (

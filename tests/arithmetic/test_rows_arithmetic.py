@@ -132,7 +132,7 @@ def test_an_mlp_spends_few_instructions_on_its_scales():
     plan = opgraph.compile(bound(MLP))
     assert fused(plan)[:3] == ["layer_norm", "block_scales", "block_div requantize"]
     formulas = [" ".join(line.op for line in step.formula) for step in plan.steps]
-    assert formulas == ["fma", "", "", "mul fma twice_gelu_10 mul", "", "", "fma add"]
+    assert formulas == ["fma", "", "", "mul fma twice_gelu_9 mul", "", "", "fma add"]
 
 
 def verdicts(graph, change=lambda name, array: array):
