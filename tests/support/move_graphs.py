@@ -248,6 +248,15 @@ CASES = {
         output y = {conv_of("mul(a, gate) |> stored", 72, 16, 3)}""",
         ["pointwise"],
     ),
+    "gate, beside a shortcut": (
+        start(48)
+        + f"""input gate: f32[N, 48, 1, 1]
+        side = {conv_of("a", 48, 48, 3)}
+        gated = mul(a, gate) |> stored
+        param w: i8[48, 48, 1, 1](scale=0.002)
+        output y = conv(gated, w) |> add(side) |> stored""",
+        [],
+    ),
     "to rows": (start(24) + "output y = transpose(a, order=[0, 2, 3, 1]) |> flatten", []),
     "to planes": (start(21) + "output y = dequantize(a) |> flatten", ["pointwise"]),
     "from planes": (

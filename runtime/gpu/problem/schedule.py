@@ -43,6 +43,13 @@ def _residuals_last(steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step
         # A pointwise step may overwrite what it reads last, so no reader of that may move past it.
         if is_residual and not due and not inputs_only.intersection(step.reads):
             delayed[step.result] = step
+        elif due and ordered and _is_prologue(ordered[-1], step, uses):
+            ordered[-1:] = [*due, ordered[-1], step]
         else:
             ordered += [*due, step]
     return ordered
+
+
+def _is_prologue(pointwise: Step, step: Step, uses: Mapping[str, int]) -> bool:
+    """Whether `step` alone reads it, so that a kernel may apply it to what it loads."""
+    return pointwise.head is None and uses[pointwise.result] == 1 and step.sources[:1] == (pointwise.result,)
