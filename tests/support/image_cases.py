@@ -78,6 +78,10 @@ CASES = {
     "global mean, in chunks": ("global_pool", pooled(1, 40, 70, 61, "mean(axes=[2, 3], keep=false)")),
     "global maximum": ("global_pool", pooled(2, 72, 50, 50, "max_pool(window=50)")),
     "global maximum of floats": ("global_pool", pooled(1, 44, 50, 50, "max_pool(window=50)", "f16")),
+    "mean of planes": (
+        "global_pool",
+        "input x: u8[4, 4, 150, 99](scale=0.1)\noutput y = mean(x, axes=[2, 3])",
+    ),
     "group norm": ("group_moments", group_normed(3, 40, 9, 11, 4)),
     "instance norm, large": ("group_moments", group_normed(1, 6, 190, 181, 6, "add(x) |> cast(f16)")),
     "average": ("sliding_pool", pooled(2, 40, 17, 15, "avg_pool(window=3, stride=1, pad=1)")),

@@ -35,7 +35,12 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
     if place is None or len(problems) == 1 or not (pool := global_pools.as_global(problems[place])):
         return
     before, after = problems[:place], problems[place + 1 :]
-    if pool.head.kind != "mean" or pool.dtype not in ("i8", "u8") or pool.total_dtype != "i32":
+    if (
+        pool.head.kind != "mean"
+        or pool.dtype not in ("i8", "u8")
+        or pool.total_dtype != "i32"
+        or pool.is_planar
+    ):
         return
     rest: Rest = partial(global_pools.finished, target=target)
     if after:

@@ -13,7 +13,7 @@ from opgraph.types import INTEGERS
 from runtime.gpu.cuda.runs import with_spare
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
-from runtime.gpu.problem.varying import upper, varies
+from runtime.gpu.problem.varying import upper
 from runtime.gpu.problem.views import View, allocate, is_long, merged_axes, round_up, row_major
 
 _THREADS, _MAX_SPLIT, _LOADS_AT_ONCE = 256, 64, 8
@@ -21,7 +21,7 @@ _BUSY_THREADS = 1024  # to a multiprocessor
 _ROW_BYTES = 512  # that a block reads of each pixel, at most
 _LONGEST_WALK = 32  # of a thread, in pixels, before a second launch costs less
 _LONGEST_CHUNK = 1 << 15  # pixels, whose squares must add up to less than 2^31
-_FEWEST_PIXELS = 16
+_FEWEST_PIXELS, _FEWEST_PLANAR_PIXELS = 16, 2048  # below which the baseline does as well
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ class GlobalPool:
     @property
     def pixels(self) -> int:
         return math.prod(self.x.shape[1:-1])
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether threads should go along the pixels, as no channels are adjacent."""
+        return self.x.strides[-1] != 1 or not is_long(self.x.shape[-1])
 
     @property
     def total_dtype(self) -> str:
@@ -67,7 +72,7 @@ class Sharing:
 
 
 def as_global(problem: Problem) -> GlobalPool | None:
-    """A pool whose one window is the whole image, or a mean, if the channels are adjacent."""
+    """A pool whose one window is the whole image, or a mean that leaves at most two axes."""
     head = problem.step.head
     if not isinstance(head, Pool) or not (x := problem.sources[0]).size:
         return None
@@ -75,13 +80,15 @@ def as_global(problem: Problem) -> GlobalPool | None:
         return None
     axes = head.axes or tuple(range(2, x.rank))
     kept = [axis for axis in x.order if axis not in axes and is_long(x.shape[axis])]
-    if not kept or x.strides[kept[-1]] != 1 or len(kept) > 2 or varies(x.shape[kept[-1]]):
+    if len(kept) > 2:
         return None
 
     def in_rows(view: View) -> View:
         for axis in axes if view.rank < x.rank else ():
             view = view.expanded(axis)
-        shape, strides = ([1, *(values[axis] for axis in kept)][-2:] for values in (view.shape, view.strides))
+        shape, strides = (
+            [1, 1, *(values[axis] for axis in kept)][-2:] for values in (view.shape, view.strides)
+        )
         return view.strided((shape[0], 1, shape[1]), (strides[0] * is_long(shape[0]), 0, strides[1]))
 
     order = [axis for axis in x.order if axis in axes]
@@ -105,7 +112,8 @@ def _has_one_plain_window(problem: Problem, head: Pool) -> bool:
 
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer]:
-    if (pool := as_global(problem)) and problem.tuned(pool.count) >= _FEWEST_PIXELS:
+    pool = as_global(problem)
+    if pool and problem.tuned(pool.count) >= (_FEWEST_PLANAR_PIXELS if pool.is_planar else _FEWEST_PIXELS):
         yield Offer("cuda", "global_pool", partial(_launches, pool, target))
 
 
@@ -146,6 +154,8 @@ def finished(pool: GlobalPool, target: Target) -> list[Launch]:
 def _sharing(pool: GlobalPool, target: Target) -> Sharing:
     """As many channels to a block as leave enough blocks, and then as many images as it has threads for."""
     x, tuned = pool.x, pool.problem.tuned
+    if pool.is_planar:
+        return Sharing(1, 1, 1, min(ceil_div(tuned(pool.pixels), _LOADS_AT_ONCE), _THREADS))
     run, images = 16 // x.itemsize, tuned(x.shape[0])
     runs, most = ceil_div(tuned(x.shape[-1]), run), _ROW_BYTES // 16
     wanted = min(ceil_div(tuned(pool.pixels), _LOADS_AT_ONCE), _MAX_SPLIT)

@@ -17,7 +17,7 @@ constexpr int HEIGHT = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
 constexpr int MOST_QUADS = (IMAGES * HELD_ROWS * MADE_QUADS + 3) / 4 * 4;
 constexpr u32 FILLED = (FILL & 0xff) * 0x01010101u, ALL_FILL = 0x7654;
 
-// Where a quad comes from and goes to. `selector` keeps the pixels that lie in the image, and takes the fill for others.
+// Where a quad comes from and goes to. `selector` keeps the pixels in the image, and takes the fill for others.
 struct alignas(2 * sizeof(Index)) Quad {
     Index offset;
     u16 selector, slot;
@@ -53,7 +53,8 @@ struct Tile {
         u32 selector = 0x3210;
         UNROLL for (int p = 0; p < 4; p++) selector |= (at[2] + p < 0 || at[2] + p >= ImageW::of(args)) << (4 * p + 2);
         if (index >= quads || at[0] >= Out::at(args, 0)) selector = ALL_FILL;
-        return {X::Strides::dot(args, at), (u16)selector, (u16)(((which * HELD_ROWS + row) * HELD_QUADS + column) * PITCH)};
+        const int slot = ((which * HELD_ROWS + row) * HELD_QUADS + column) * PITCH;
+        return {X::Strides::dot(args, at), (u16)selector, (u16)slot};
     }
 };
 
@@ -88,8 +89,9 @@ struct Loader {
             UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
                 u32(&w)[4] = words[i / 2][i % 2];
                 transpose_bytes(w);
+                const Words<16> turned = {w[0] ^ FLIP, w[1] ^ FLIP, w[2] ^ FLIP, w[3] ^ FLIP};
                 if (first + i / 2 * THREADS < tile.quads * RUNS)
-                    *(Words<16>*)&shared.wide[slots[i / 2] + i % 2 * 4] = {w[0] ^ FLIP, w[1] ^ FLIP, w[2] ^ FLIP, w[3] ^ FLIP};
+                    ((Words<16>*)&shared.wide[slots[i / 2]])[i % 2] = turned;
             }
         }
     }
@@ -135,7 +137,8 @@ struct Expander {
     // Column 2t + i of product j is pixel 2j + i of quad t.
     DEVICE void request(const Args& args, u32 (&pixels)[2][PIECES], const Quad quad) const {
         UNROLL for (int j = 0; j < 2; j++)
-            if (!(quad.selector & absent << 8 * j)) read(pixels[j], origin + quad.offset + 2 * j * X::Strides::at(args, 2));
+            if (!(quad.selector & absent << 8 * j))
+                read(pixels[j], origin + quad.offset + 2 * j * X::Strides::at(args, 2));
     }
 
     DEVICE void fill(const Args& args, Shared& shared, const Tile& tile) const {
@@ -201,13 +204,19 @@ struct Filter {
         return ALL % WIDTH && channel >= ALL ? 0 : run_length<RUN, Size<ALL>>(args, channel);
     }
 
+    // Whether an output lies in the image, if it is at `place` of the LENGTH that its strip has along AXIS.
+    template <int AXIS, int LENGTH> static DEVICE bool exists(const Args& args, const Index* at, int place) {
+        return place == 0 || Size<Out::Codes::at(AXIS)>::is_multiple(LENGTH) || at[AXIS] < Out::at(args, AXIS);
+    }
+
     // Adds the stored results to `totals`.
     DEVICE void strip(const Args& args, const u32* from, int skew, const Index (&corner)[4], int (&totals)[RUN]) const {
         const u32 selector = 0x3210 + 0x1111 * skew;
         int sums[ROWS][COLUMNS][RUN] = {};
         UNROLL for (int y = 0; y < HEIGHT; y++) {
             Words<4 * RUN> words[LOADS];
-            UNROLL for (int q = 0; q < LOADS; q++) words[q] = *(const Words<4 * RUN>*)(from + (y * HELD_QUADS + q) * PITCH);
+            UNROLL for (int q = 0; q < LOADS; q++)
+                words[q] = *(const Words<4 * RUN>*)(from + (y * HELD_QUADS + q) * PITCH);
             UNROLL for (int i = 0; i < WORDS * RUN && SHIFTS; i++) {
                 u32& word = words[i / RUN].words[i % RUN];
                 word = __byte_perm(word, words[minimum(i / RUN + 1, LOADS - 1)].words[i % RUN], selector);
@@ -222,8 +231,7 @@ struct Filter {
                 }
                 if (r < TAPS_H - 1) continue;
                 const Index at[4] = {corner[0], corner[1] + row, corner[2] + column, corner[3]};
-                const bool inside = (row == 0 || Size<Out::Codes::at(1)>::is_multiple(ROWS) || at[1] < Out::at(args, 1)) &&
-                                    (column == 0 || Size<Out::Codes::at(2)>::is_multiple(COLUMNS) || at[2] < Out::at(args, 2));
+                const bool inside = exists<1, ROWS>(args, at, row) && exists<2, COLUMNS>(args, at, column);
                 Formula::Varying<RUN> varying;
                 varying.load(args, at, inside ? count<CHANNELS>(args, at[3]) : 0);
                 const auto results = evaluate<Formula>(args, sum, fixed, varying);
@@ -239,9 +247,11 @@ struct Filter {
         if (threadIdx.x >= THREADS / LANES * LANES || !count<STORED_CHANNELS>(args, tile.channel + channel)) return;
 #pragma unroll 1
         for (u32 item = threadIdx.x / LANES; item < IMAGES * BANDS * STRIPS; item += THREADS / LANES) {
-            const int left = item % STRIPS * COLUMNS, top = item / STRIPS % BANDS * ROWS, which = item / (STRIPS * BANDS);
+            const int left = item % STRIPS * COLUMNS, top = item / STRIPS % BANDS * ROWS;
+            const int which = item / (STRIPS * BANDS);
             const Index corner[4] = {tile.image + which, tile.top + top, tile.left + left, tile.channel + channel};
-            if (corner[0] >= Out::at(args, 0) || corner[1] >= Out::at(args, 1) || corner[2] >= Out::at(args, 2)) continue;
+            if (corner[0] >= Out::at(args, 0) || corner[1] >= Out::at(args, 1) || corner[2] >= Out::at(args, 2))
+                continue;
             const u32 x = left * STRIDE_W + SKEW, quad = (which * HELD_ROWS + top * STRIDE_H) * HELD_QUADS + x / 4;
             int totals[RUN] = {};
             strip(args, shared.wide + quad * PITCH + channel, x % 4, corner, totals);
@@ -257,8 +267,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise_tiles(
     const Either<EXPANDS, Expander, Loader> source(args, tile);
     Filter filter;
     if (EAGER) filter.load(args, tile);
-    UNROLL for (int i = 0; i < sizeof(shared.wide) / 16; i += THREADS)
-        if (i + threadIdx.x < sizeof(shared.wide) / 16) ((Words<16>*)shared.wide)[i + threadIdx.x] = {FILLED, FILLED, FILLED, FILLED};
+    constexpr int STORES = sizeof(shared.wide) / 16;
+    UNROLL for (int i = 0; i < STORES; i += THREADS)
+        if (i + threadIdx.x < STORES) ((Words<16>*)shared.wide)[i + threadIdx.x] = {FILLED, FILLED, FILLED, FILLED};
 #pragma unroll 1
     for (int i = threadIdx.x; i < MOST_QUADS; i += THREADS) shared.quads[i] = tile.quad(args, i);
 #pragma unroll 1
@@ -275,7 +286,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise_tiles(
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < IMAGES * WIDTH; i += THREADS) {
             const Index at[3] = {tile.image + (int)(i / WIDTH), tile.place, tile.channel + (int)(i % WIDTH)};
-            if (at[0] < Out::at(args, 0) && at[2] < CHANNELS) *Sums::address(args, at) = shared.sums[i / WIDTH][i % WIDTH];
+            if (at[0] < Out::at(args, 0) && at[2] < CHANNELS)
+                *Sums::address(args, at) = shared.sums[i / WIDTH][i % WIDTH];
         }
     }
 }

@@ -41,7 +41,8 @@ template <class F, int TILE, int CHANNELS, bool STORED> struct Epilogue {
 
 // TILES × 16 filters over STEPS × 32 channels. Where the tiles are fewer than the warps, SHARES warps split each sum.
 template <class W, int TILES, int STEPS, int SHARES> struct Product {
-    static constexpr int UNITS = TILES * SHARES, TURNS = (UNITS + WARPS - 1) / WARPS, EACH = (STEPS + SHARES - 1) / SHARES;
+    static constexpr int UNITS = TILES * SHARES, TURNS = (UNITS + WARPS - 1) / WARPS;
+    static constexpr int EACH = (STEPS + SHARES - 1) / SHARES;
     struct Shared {
         alignas(16) u32 x[IMAGES][STEPS * 8 + 4];
         int sums[SHARES][IMAGES][TILES * 16 + 4];
@@ -58,7 +59,8 @@ template <class W, int TILES, int STEPS, int SHARES> struct Product {
     int first_tile;
 
     DEVICE Pack<i32, 4> fragment(const Args& args, u32 unit, int i) const {
-        const Index at[4] = {first_tile + (int)(unit / SHARES), (int)(unit % SHARES) * EACH + i, (int)threadIdx.x % 32, 0};
+        const int tile = first_tile + unit / SHARES, step = unit % SHARES * EACH + i, lane = threadIdx.x % 32;
+        const Index at[4] = {tile, step, lane, 0};
         return W::template load<4>(args, at, unit < UNITS && at[1] < STEPS ? 4 : 0);
     }
 
@@ -77,12 +79,13 @@ template <class W, int TILES, int STEPS, int SHARES> struct Product {
 #pragma unroll UNROLLED_STEPS
             for (int i = 0; i < EACH; i++) {
                 const auto a = HELD ? held[HELD ? turn : 0][HELD ? i : 0] : fragment(args, unit, i);
-                const u32* b = shared.x[minimum(g, IMAGES - 1)] + minimum<int>(unit % SHARES * EACH + i, STEPS - 1) * 8 + t;
+                const int step = minimum<int>(unit % SHARES * EACH + i, STEPS - 1);
+                const u32* b = shared.x[minimum(g, IMAGES - 1)] + 8 * step + t;
                 mma(i8(), sums, a.words, {b[0], b[4]});
             }
             UNROLL for (int i = 0; i < 4; i++) {
-                const int image = 2 * t + i % 2;
-                if (unit < UNITS && image < IMAGES) shared.sums[unit % SHARES][image][unit / SHARES * 16 + g + i / 2 * 8] = sums[i];
+                const int image = 2 * t + i % 2, filter = unit / SHARES * 16 + g + i / 2 * 8;
+                if (unit < UNITS && image < IMAGES) shared.sums[unit % SHARES][image][filter] = sums[i];
             }
         }
     }

@@ -55,21 +55,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) sliding_pool(const __grid_
     UNROLL for (int i = 0; i < nothing.WORDS; i++) nothing.words[i] = NOTHING;
     const Index corner[5] = {at[0], deep.first, down.first, across.first, at[4]};
     const X::Bits* origin = X::address(args, corner);
+    const int readable = run_length<RUN, ReadChannels>(args, at[4]);
     Pooled outputs[ROWS];
     UNROLL for (int y = 0; y < HEIGHT; y++) {
         Pooled line;
         UNROLL for (int i = 0; i < DEPTH * ACROSS; i++) {
-            const Index step[5] = {0, deep.pixel(i / ACROSS) - deep.first, y, across.pixel(i % ACROSS) - across.first, 0};
+            const Index z = deep.pixel(i / ACROSS), x = across.pixel(i % ACROSS);
+            const Index step[5] = {0, z - deep.first, y, x - across.first, 0};
             auto run = nothing;
-            if (deep.has(deep.pixel(i / ACROSS)) && down.has(down.first + y) && across.has(across.pixel(i % ACROSS)))
-                run = X::load_from<RUN>(args, origin + X::Strides::dot(args, step), run_length<RUN, ReadChannels>(args, at[4]));
+            if (deep.has(z) && down.has(down.first + y) && across.has(x))
+                run = X::load_from<RUN>(args, origin + X::Strides::dot(args, step), readable);
             if (i) line.take(run);
             else line = Pooled::of(run);
         }
         UNROLL for (int row = 0; row < ROWS; row++) {
             const int reach = y - row * Stride::at(1);
             if (reach == 0) outputs[row] = line;
-            else if (reach > 0 && reach % Dilation::at(1) == 0 && reach / Dilation::at(1) < TAPS) outputs[row].take(line);
+            else if (reach > 0 && reach % Dilation::at(1) == 0 && reach / Dilation::at(1) < TAPS)
+                outputs[row].take(line);
         }
     }
 

@@ -41,7 +41,8 @@ template <class T, int N, bool IS_MAX, i64 MOST> struct Totals {
     DEVICE void take(const Totals& other) {
         UNROLL for (int i = 0; i < COUNT; i++) {
             if constexpr (!PAIRED) held[i] = joined(held[i], other.held[i]);
-            else if constexpr (IS_MAX) held[i] = FLIP ? __vmaxs2(held[i], other.held[i]) : __vmaxu2(held[i], other.held[i]);
+            else if constexpr (IS_MAX && FLIP) held[i] = __vmaxs2(held[i], other.held[i]);
+            else if constexpr (IS_MAX) held[i] = __vmaxu2(held[i], other.held[i]);
             else held[i] += other.held[i];
         }
     }
@@ -64,8 +65,8 @@ template <class T, int N, bool IS_MAX, i64 MOST> struct Totals {
         } else {
             const u32 pair = held[i / 4 * 2 + i % 2], half = i % 4 / 2 ? 0x7632 : 0x7610;
             const int excess = (offset + (FLIP ? 128 : 0)) * (int)terms;
-            if constexpr (SAME<V, float>) return __uint_as_float(__byte_perm(pair, 0x4b000000, half)) - (float)(8388608 + excess);
-            else return (int)__byte_perm(pair, 0, half) - excess;
+            if constexpr (!SAME<V, float>) return (int)__byte_perm(pair, 0, half) - excess;
+            else return __uint_as_float(__byte_perm(pair, 0x4b000000, half)) - (float)(8388608 + excess);
         }
     }
 };
