@@ -17,6 +17,10 @@ from runtime.gpu.problem.views import round_up
 WITH_HALOS = ("halo", "box")  # the modes whose stages serve a whole plane of taps
 PROLOGUE_RUN = 8
 LONGEST_BOX = 256
+# Measured on an H100, for one multiprocessor.
+BYTES_A_CYCLE, MOST_BYTES_A_CYCLE = 44, 62  # from L2: when all of them load, and when few do
+CYCLES_A_ROW = 2.2  # that TMA takes, however short the row
+CYCLES_A_STEP = 30  # lost at each wait for a ring
 
 
 @dataclass(frozen=True)
@@ -180,19 +184,23 @@ def _instructions(problem: Problem) -> int:
 
 
 def cycles(tiling: Tiling, target: Target) -> float:
-    """A rough time for ranking: the busiest of tensor cores, L2 and arithmetic, and a share of the rest."""
+    """A rough time for ranking: the busiest of tensor cores, loads and arithmetic, and some of the rest."""
     conv, (blocks, tiles) = tiling.conv, tiling.counts(target)
     depth, width, height = conv.slices * conv.depth, tiling.width, tiling.height
     varying = conv.operand_bytes[1]
     products = height / 64 * conv.taps * depth / 32 * max(width / 2, 16 + width / 4)
-    loaded = math.prod(tiling.copies) * conv.depth * tiling.stages_a_tile
+    rate = min(
+        MOST_BYTES_A_CYCLE, BYTES_A_CYCLE * target.multiprocessors / min(blocks, target.multiprocessors)
+    )
+    loaded = math.prod(tiling.copies) * tiling.stages_a_tile * max(conv.depth / rate, CYCLES_A_ROW)
     weights = width * depth * conv.taps
-    moved = (loaded + (0 if tiling.resident else weights) + height * width * (1 + varying)) / 32
+    moved = loaded + (0 if tiling.resident else weights) / rate + height * width * (1 + varying) / 32
     epilogue = height * (width * (4 + 4 * varying) * 16 / (tiling.run + 8) * 1.5 + 64) / 96
     epilogue += height * width * max(_instructions(conv.outputs) - 3, 0) / 112
-    if conv.prologue:
-        epilogue += height * depth * (3 + _instructions(conv.prologue)) / 96
-    waits = 300 + 1000 * bool(varying) + (0 if tiling.resident else products * 0.05)
-    alone = (products + epilogue * 2 / min(tiling.groups, 2) + waits) / tiling.teams
-    tile = max(products, moved, epilogue, alone) + 0.15 * (products + moved + epilogue + alone)
+    prologue = height * depth * (3 + _instructions(conv.prologue)) / 128 if conv.prologue else 0
+    steps = conv.slices * conv.taps if tiling.weight_stages else tiling.stages_a_tile
+    waits = 300 + 1000 * bool(varying) + steps * (CYCLES_A_STEP + 100 * bool(conv.prologue))
+    alone = (products + (epilogue * 2 / min(tiling.groups, 2) + prologue) + waits) / tiling.teams
+    busy = (products, moved, epilogue + prologue, alone)
+    tile = max(busy) + 0.15 * sum(busy)
     return (tile * tiles + weights / 200) * ceil_div(blocks, target.multiprocessors)

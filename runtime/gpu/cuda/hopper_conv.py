@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from operator import floordiv, mul
+from operator import floordiv, itemgetter, mul
 
 import numpy as np
 
@@ -21,7 +21,9 @@ from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Targ
 from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.views import View, in_3d, repacked
 
-MOST_TILINGS, MOST_OF_A_KIND = 6, 4
+MOST_TILINGS = 6
+MOST_WITH_A_PROLOGUE = 3  # DenseNet has sixty such layers, all unlike
+HOPELESS = 1.5  # times the least estimate
 MODES = ("matrix", "im2col", "halo", "box")
 
 
@@ -52,16 +54,17 @@ def offers(
     tilings = (tiling for each in implicit_gemm.with_spans(conv) for tiling in conv_tilings.tilings(each))
     wanted = (tiling for tiling in tilings if not problem.chosen or problem.chosen.endswith(f" {tiling}"))
     fitted = [fit for tiling in wanted if (fit := conv_tilings.with_stages(tiling, target))]
-    ranked = sorted(fitted, key=lambda tiling: conv_tilings.cycles(tiling, target))
-    for tiling in _of_several_kinds(ranked, lambda tiling: tiling.mode)[:MOST_TILINGS]:
+    for tiling in _likely_best(fitted, MOST_WITH_A_PROLOGUE if prologue else MOST_TILINGS, target):
         yield Offer("cuda", f"{name} {tiling}", partial(_launches, tiling))
 
 
-def _of_several_kinds(ranked: list[Tiling], kind: Callable[[Tiling], object]) -> list[Tiling]:
-    """The cost model is surer within a mode than across modes, so one mode may not take every place."""
-    kinds = list(map(kind, ranked[: 4 * MOST_TILINGS]))
-    late = [kinds[:index].count(each) >= MOST_OF_A_KIND for index, each in enumerate(kinds)]
-    return [ranked[index] for index in sorted(range(len(kinds)), key=late.__getitem__)]
+def _likely_best(tilings: list[Tiling], most: int, target: Target) -> list[Tiling]:
+    """The cost model is surer within a kind of tiling than across kinds, so one may not take every place."""
+    timed = sorted(((conv_tilings.cycles(tiling, target), tiling) for tiling in tilings), key=itemgetter(0))
+    ranked = [tiling for cycles, tiling in timed if cycles <= HOPELESS * timed[0][0]]
+    kinds = [(tiling.mode, tiling.resident) for tiling in ranked]
+    late = [kinds[:index].count(kind) >= 2 * most // 3 for index, kind in enumerate(kinds)]
+    return [ranked[index] for index in sorted(range(len(ranked)), key=late.__getitem__)[:most]]
 
 
 def _as_conv(problem: Problem, prologue: Problem | None) -> Conv:

@@ -23,7 +23,7 @@ THREADS = 128
 MOST_SHARED = 48 * 1024  # so that several blocks share a multiprocessor, and some load while others multiply
 MOST_QUADS, MOST_POOL_TAPS = 64, 27  # these loops are unrolled
 MOST_WEIGHTS = 96 * 1024  # bytes, which should stay in L1
-HELD_WORDS = 32  # of weights, that a lane may keep in registers
+HELD_WORDS = 96  # of weights and sums, that a lane may keep in registers
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,12 @@ class _Stem:
     maker: Problem | None
     conv: Problem
     pool: Problem | None
+    width: int = 16  # how many filters a warp takes at a time
+    slabs: int = 2  # and how many sixteens of outputs
 
     @property
     def filters(self) -> int:
         return self.conv.result.shape[1]
-
-    @cached_property
-    def width(self) -> int:
-        """How many filters a warp takes at a time."""
-        return min((64, 32, 16), key=lambda width: ceil_div(self.filters, width) * (width + 8))
 
     @cached_property
     def window(self) -> tuple[Triple, Triple, Triple]:
@@ -62,12 +59,17 @@ class _Stem:
         return self.window[0][1] * ceil_div(self.window[0][2], 4)
 
     @property
+    def steps(self) -> int:
+        """Products in a sum. Each takes two quads of one plane."""
+        return self.window[0][0] * ceil_div(self.quads, 2)
+
+    @property
     def weight_bytes(self) -> int:
-        return round_up(self.filters, self.width) * self.window[0][0] * self.quads * 16
+        return round_up(self.filters, self.width) * self.steps * 32
 
     @property
     def holds_weights(self) -> bool:
-        return self.window[0][0] == 1 and self.quads * self.width // 8 <= HELD_WORDS
+        return self.window[0][0] == 1 and self.steps * self.width // 4 + self.width <= HELD_WORDS
 
     @property
     def result(self) -> View:
@@ -118,24 +120,37 @@ def can_pool(pool: Problem) -> bool:
 
 def offers(maker: Problem | None, conv: Problem, pool: Problem | None, target: Target) -> Iterator[Offer]:
     """`maker` is a pointwise step that only `conv` reads, and only `pool` reads `conv`."""
-    stem = _Stem(maker, conv, pool)
-    sizes = conv.tuned.each(stem.result.shape[:4])
+    sizes = conv.tuned.each(in_3d((pool or conv).result).shape[:4])
     lengths = [{ceil_div(size, ceil_div(size, 1 << n)) for n in range(12)} for size in sizes[1:]]
-    tiles = [tile for tile in itertools.product(*map(sorted, lengths)) if stem.shared(tile) <= MOST_SHARED]
-    for slabs in (2,) if stem.holds_weights else (2, 4):
-        ranked = sorted(tiles, key=partial(_cycles, stem, sizes, slabs, target))
+    for rank, stem in enumerate(_warp_tiles(_Stem(maker, conv, pool))):
+        tiles = [
+            tile for tile in itertools.product(*map(sorted, lengths)) if stem.shared(tile) <= MOST_SHARED
+        ]
+        ranked = sorted(tiles, key=partial(_cycles, stem, sizes, target))
         smaller = [tile for tile in ranked if math.prod(tile) <= 0.6 * math.prod(ranked[0])]
-        for tile in ranked[:1] + smaller[: slabs == 2]:
-            name = f"stem {'x'.join(map(str, tile[5 - conv.result.rank :]))}, {16 * slabs} outputs a warp"
-            yield Offer("cuda", name, partial(_launches, stem, tile, slabs))
+        for tile in ranked[:1] + smaller[: rank == 0]:
+            outline = "x".join(map(str, tile[5 - conv.result.rank :]))
+            name = f"stem {outline}, warps of {16 * stem.slabs}x{stem.width}"
+            yield Offer("cuda", name, partial(_launches, stem, tile))
 
 
-def _cycles(stem: _Stem, sizes: Sequence[int], slabs: int, target: Target, tile: Triple) -> float:
+def _warp_tiles(stem: _Stem) -> list[_Stem]:
+    """Where registers cannot hold the weights, they are halved, or else each load serves more outputs."""
+    stem = replace(
+        stem, width=min((64, 32, 16), key=lambda width: ceil_div(stem.filters, width) * (width + 8))
+    )
+    if stem.holds_weights:
+        return [stem]
+    narrow = replace(stem, width=32)
+    return [narrow] * (stem.width > 32 and narrow.holds_weights) + [replace(stem, slabs=4), stem]
+
+
+def _cycles(stem: _Stem, sizes: Sequence[int], target: Target, tile: Triple) -> float:
     """A rough time for ranking. A multiprocessor's first and last blocks have nothing to overlap with."""
     blocks = sizes[0] * math.prod(map(ceil_div, sizes[1:], tile))
     (*rows, runs), outputs = (
         stem.loaded(tile),
-        round_up(math.prod(stem.outputs(tile)), 16 * slabs * THREADS // 32),
+        round_up(math.prod(stem.outputs(tile)), 16 * stem.slabs * THREADS // 32),
     )
     loads = round_up(math.prod(rows) * (runs + 2), THREADS)  # a row's ends waste parts of sectors
     block = 1.5 * loads + outputs * (stem.weight_bytes / 2500 + stem.filters / 24 + 0.5) + 200
@@ -143,19 +158,23 @@ def _cycles(stem: _Stem, sizes: Sequence[int], slabs: int, target: Target, tile:
 
 
 def _weights(stem: _Stem) -> View:
-    """[set of filters, plane, quad, lane, 8 filters, channel]"""
+    """[set of filters, step, 16 filters, lane, 8 filters, quad, channel]"""
     w, width, taps = stem.conv.sources[1], stem.width, stem.window[0]
 
     def pack(weights: np.ndarray) -> np.ndarray:
         padded = np.zeros((round_up(stem.filters, width), *taps[:2], round_up(taps[2], 4), 4), np.int8)
         padded[: stem.filters, :, :, : taps[2], : w.shape[1]] = weights
-        # Column 2t + b of the product's c-th eight is filter t × RUN + 2c + b.
-        return padded.reshape(-1, 4, width // 8, 2, taps[0] * stem.quads, 4, 4).transpose(0, 4, 1, 3, 5, 2, 6)
+        quads = padded.reshape(len(padded), taps[0], stem.quads, 16)
+        quads = np.pad(quads, ((0, 0), (0, 0), (0, stem.quads % 2), (0, 0)))
+        # Column 2u + b of the product's c-th eight is filter u × RUN + 2c + b.
+        return quads.reshape(-1, 4, width // 16, 2, 2, stem.steps, 2, 4, 4).transpose(
+            0, 5, 2, 1, 4, 7, 3, 6, 8
+        )
 
     return repacked(in_3d(w), f"quads {width}", [stem.weight_bytes], pack)
 
 
-def _launches(stem: _Stem, tile: Triple, slabs: int) -> list[Launch]:
+def _launches(stem: _Stem, tile: Triple) -> list[Launch]:
     conv, pool = stem.conv.reshape_outputs(in_3d), stem.pool
     result = wgmma.with_padding_stored(replace(conv, result=stem.result)).result
     tiles = (result.shape[0], *map(ceil_div, result.shape[1:4], tile))
@@ -163,9 +182,12 @@ def _launches(stem: _Stem, tile: Triple, slabs: int) -> list[Launch]:
     source.tensor("Weights", _weights(stem))
     source.tensor("Y", result)
     pixels.describe(source, stem.maker, stem.conv)
-    source.define(WIDTH=stem.width, SLABS=slabs, FILTERS=stem.filters, STORED_FILTERS=result.shape[4])
+    source.define(WIDTH=stem.width, SLABS=stem.slabs, FILTERS=stem.filters, STORED_FILTERS=result.shape[4])
     source.define(SHARED=stem.shared(tile), HOLDS_WEIGHTS=stem.holds_weights, POOLS=bool(pool))
-    source.define(BLOCKS=4 if slabs * stem.width <= 64 else 3 if slabs * stem.width <= 128 else 2)
+    words = (
+        stem.width * (stem.slabs + 1 + stem.steps / 2 * stem.holds_weights) / 2
+    )  # sums, operands and weights
+    source.define(BLOCKS=4 if words <= 80 else 3 if words <= 128 else 2)
     source.define(Taps=stem.window[0], Stride=stem.window[1], Dilation=stem.window[2])
     source.define(Pooled=tile, PoolStride=stem.pooling[1])
     source.sizes(Tiles=tiles, Tile=stem.outputs(tile), Loaded=stem.loaded(tile), PoolWindow=stem.pooling[0])

@@ -13,6 +13,7 @@
 
 constexpr int RUN = WIDTH / 4, COLUMNS = WIDTH / 8, PADDED_FILTERS = (FILTERS + WIDTH - 1) / WIDTH * WIDTH;
 constexpr int QUADS_A_ROW = (Taps::at(2) + 3) / 4, QUADS = Taps::at(1) * QUADS_A_ROW;  // in a plane of the window
+constexpr int STEPS = (QUADS + 1) / 2;
 constexpr int OUTPUTS = Tile::Codes::at(0) * Tile::Codes::at(1) * Tile::Codes::at(2);
 constexpr int PITCH = 4 * Loaded::Codes::at(2), PLANE = Loaded::Codes::at(1) * PITCH;
 constexpr int LOADS = Loaded::Codes::at(0) * PLANE / 4;
@@ -24,8 +25,17 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
-// For one quad: a word for each 8 filters.
-struct alignas(minimum(16, 4 * COLUMNS)) Quad { u32 words[COLUMNS]; };
+// The B operands of two quads, for each 8 filters.
+struct Step {
+    u32 words[COLUMNS][2];
+
+    DEVICE void load(const Words<16>* weights, int step) {
+        UNROLL for (int c = 0; c < COLUMNS; c += 2) {
+            const Words<16> loaded = weights[(step * COLUMNS + c) * 16];
+            UNROLL for (int i = 0; i < 4; i++) words[c + i / 2][i % 2] = loaded.words[i];
+        }
+    }
+};
 
 DEVICE void load_pixels(const Args& args, Shared& shared, Index image, const int* first) {
     constexpr int AT_ONCE = minimum(4, (LOADS + THREADS - 1) / THREADS);
@@ -48,22 +58,22 @@ DEVICE void load_pixels(const Args& args, Shared& shared, Index image, const int
     }
 }
 
-// Adds one plane of the window. `windows` are the first words of this lane's outputs, and `quad` gives the weights.
-template <class Quads>
-DEVICE void multiply(int (&sums)[SLABS][COLUMNS][4], const u32* (&windows)[2 * SLABS], int plane, Quads quad) {
+// Adds one plane of the window. `windows` are the first words of this lane's outputs, and `step` gives the weights.
+template <class Steps>
+DEVICE void multiply(int (&sums)[SLABS][COLUMNS][4], const u32* (&windows)[2 * SLABS], int plane, Steps step) {
     const auto tap = [&](int output, int q) {
         const int row = q / QUADS_A_ROW * Dilation::at(1), column = q % QUADS_A_ROW * 4 * Dilation::at(2);
         return windows[output][plane * (int)Dilation::at(0) * PLANE + row * PITCH + column];
     };
     UNROLL for (int q = 0; q < QUADS; q += 2) {
-        const Quad first = quad(q), second = quad(minimum(q + 1, QUADS - 1));
+        const Step b = step(q / 2);
         UNROLL for (int s = 0; s < SLABS; s++) {
             if (q + 1 < QUADS) {
                 const u32 a[4] = {tap(2 * s, q), tap(2 * s + 1, q), tap(2 * s, q + 1), tap(2 * s + 1, q + 1)};
-                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, {first.words[c], second.words[c]});
+                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, b.words[c]);
             } else {
                 const u32 a[2] = {tap(2 * s, q), tap(2 * s + 1, q)};
-                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, first.words[c]);
+                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, b.words[c][0]);
             }
         }
     }
@@ -72,12 +82,12 @@ DEVICE void multiply(int (&sums)[SLABS][COLUMNS][4], const u32* (&windows)[2 * S
 DEVICE void convolve(const Args& args, Shared& shared, Index image, const int* corner, int skew, int first_filter) {
     const int lane = threadIdx.x % 32, t = lane % 4, channel = first_filter + t * RUN;
     const auto existing = [&](int limit) { return limit % WIDTH ? minimum(RUN, limit - channel) : RUN; };
-    const Quad* weights = (const Quad*)args.pointers[0] + first_filter / WIDTH * Taps::at(0) * QUADS * 32 + lane;
+    const Words<16>* weights = (const Words<16>*)args.pointers[0] + first_filter * 2 * Taps::at(0) * STEPS + lane;
     const Index origin[5] = {0, 0, 0, 0, channel};
     Formula::Fixed<RUN> fixed;
-    Quad held[HOLDS_WEIGHTS ? QUADS : 1];
+    Step held[HOLDS_WEIGHTS ? STEPS : 1];
     if constexpr (HOLDS_WEIGHTS) {
-        UNROLL for (int q = 0; q < QUADS; q++) held[q] = weights[32 * q];
+        UNROLL for (int i = 0; i < STEPS; i++) held[i].load(weights, i);
         fixed.load(args, origin, existing(FILTERS));
     }
 #pragma unroll 1
@@ -90,10 +100,16 @@ DEVICE void convolve(const Args& args, Shared& shared, Index image, const int* c
             const int row = at[0] * (int)Stride::at(0) * PLANE + at[1] * (int)Stride::at(1) * PITCH;
             windows[r] = (const u32*)shared.pixels + row + at[2] * (int)Stride::at(2) + t * (int)Dilation::at(2) + skew;
         }
+        // The assembler cannot see that this is 0. If it could, it would load all weights before the loop, and spill.
+        const int zero = top * (args.backward >> 1);
         int sums[SLABS][COLUMNS][4] = {};
 #pragma unroll 1
-        for (int plane = 0; plane < Taps::at(0); plane++)
-            multiply(sums, windows, plane, [&](int q) { return HOLDS_WEIGHTS ? held[q] : weights[32 * (plane * QUADS + q)]; });
+        for (int plane = 0; plane < Taps::at(0); plane++) {
+            multiply(sums, windows, plane, [&](int i) {
+                if (!HOLDS_WEIGHTS) held[0].load(weights + zero, plane * STEPS + i);
+                return held[HOLDS_WEIGHTS ? i : 0];
+            });
+        }
         if (!HOLDS_WEIGHTS) fixed.load(args, origin, existing(FILTERS));
 
         UNROLL for (int r = 0; r < 2 * SLABS; r++) {
