@@ -34,6 +34,7 @@ class RealWriter(Writer):
         super().__init__(keep)
         self._computed: dict[Real, Argument] = {}
         self._doubles: dict[Real, Real] = {}  # of the values that short forms give
+        self._levels: set[str] = set()  # the arguments that are bytes, less their zero points
         self.hidden_error = 0.0  # how far the op that is being written may be off, since the store hides it
 
     def number(self, value: float | np.ndarray) -> Real:
@@ -47,6 +48,8 @@ class RealWriter(Writer):
         reach = scale * np.maximum(high - zero_point, zero_point - low)
         if not fold and zero_point.any():
             argument, zero_point = self._centred(argument, zero_point), np.zeros(())
+        if dtype in ("i8", "u8") and not zero_point.any():
+            self._levels.add(argument)
 
         def as_written() -> Argument:
             value = self._centred(argument, zero_point)
@@ -91,7 +94,7 @@ class RealWriter(Writer):
         if not a.terms and not b.terms:
             return self.number(a.constant * b.constant)
         if a.terms and b.terms:
-            return self.apply("mul", a, b)
+            return self._product_of_levels(a, b) or self.apply("mul", a, b)
         a, b = (a, b) if a.terms else (b, a)
         if a in self._doubles and reals.is_normal(b.constant / 2):
             a, b = self._doubles[a], self.number(b.constant / 2)
@@ -205,6 +208,19 @@ class RealWriter(Writer):
     def _written(self, value: Real, op: str, *args: Real) -> Real:
         """`value`, which the graph writes as the instruction `op`."""
         return replace(value, as_written=lambda: self.emit(op, *map(self.compute, args)))
+
+    def _product_of_levels(self, a: Real, b: Real) -> Real | None:
+        """Two 8-bit values multiply exactly, as a gate and its image do, and their scales can then gather."""
+        if not all(
+            len(x.terms) == 1 and x.terms.keys() <= self._levels and not (x.constant.any() or x.is_clamped)
+            for x in (a, b)
+        ):
+            return None
+        ((first, left),), ((second, right),) = a.terms.items(), b.terms.items()
+        if not all(map(reals.is_normal, (left, right, scale := left * right))) or np.any(a.loss + b.loss):
+            return None
+        term = self.emit("mul", first, second)
+        return Real({term: scale}, reach=a.reach * b.reach, as_written=lambda: self._times(term, scale))
 
     def _unclamped(self, x: Real) -> Real:
         return self.settle(x) if x.is_clamped else x
