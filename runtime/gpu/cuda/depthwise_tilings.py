@@ -172,6 +172,16 @@ class Tiling:
         warps = min(_REGISTERS // (128 * self.registers()) * 4, _MAX_THREADS // 32)
         return min(warps // self.warps, (target.shared_memory + 1024) // (self.shared + 1024), 16)
 
+    def at_once(self, target: Target) -> int:
+        """How many quads of 8 channels a thread has in flight, where the tile is loaded."""
+        each = ceil_div(self.images * self.held[0] * len(self.made) * self.width, 256 * self.warps)
+        most = 4 if self.is_eager(target) else (self.registers() - _SPARE_REGISTERS) // 9
+        return ceil_div(each, ceil_div(each, most))
+
+    def ahead(self, target: Target) -> int:
+        """How many images on lies the tile that the next block in this one's place will take."""
+        return ceil_div(self.resident(target) * target.multiprocessors * self.shape.batch, self.blocks)
+
     def is_eager(self, target: Target) -> bool:
         """Whether the taps are loaded first of all, as registers are to spare where blocks are few."""
         room = min(_REGISTERS // (32 * round_up(self.warps, 4)) // 2, 255)
@@ -247,7 +257,7 @@ def _fitting(shape: Shape, target: Target) -> Iterator[Tiling]:
         down, across = ceil_div(shape.down.outputs, strip.rows), ceil_div(shape.across.outputs, strip.columns)
         for bands, strips in itertools.product(_shares(down, (1, 2, 4, 8)), _shares(across, (4, 8, 16, 64))):
             counts = _shares(shape.batch, (1, 2, 4) if (bands, strips) == (down, across) else (1,))
-            for images, warps in itertools.product(counts, (4, 6, 7, 8)):
+            for images, warps in itertools.product(counts, (4, 6, 8)):
                 tiling = Tiling(shape, strip, width, images, bands, strips, warps)
                 is_even = not shape.pieces or warps % (width // (16 * tiling.filter_tiles)) == 0
                 if is_even and tiling.resident(target):

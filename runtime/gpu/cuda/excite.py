@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,8 +26,10 @@ Rest: TypeAlias = Callable[[GlobalPool], list[Launch]]
 
 _MAX_WEIGHTS = 1 << 20  # bytes, as each block reads nearly all of them
 _MAX_IMAGES, _MAX_SPLIT = 8, 32
-_HELD_BYTES = 320  # of weights in a thread's registers
-_PART_BYTES = 16 << 10  # of the second product's weights, below which another block saves nothing
+_MAX_GATES = 4096  # of a block, each of which takes up to 16 bytes of shared memory
+_HELD_FRAGMENTS = (12, 16)  # in a thread's registers, beside the loads of bytes or of sums
+_BLOCK_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 50, 20  # from L2: for one block, and if all are reading
+_CYCLES_PER_GATE, _CYCLES_PER_PART = 0.3, 30
 _FRAGMENT = 512  # bytes: 16 filters by 32 channels
 
 
@@ -62,7 +66,7 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
 def _is_small(pool: GlobalPool, target: Target) -> bool:
     """Whether a block for each image reads them about as fast as the whole GPU would."""
     images, size = pool.problem.tuned.each((pool.x.shape[0], pool.pixels * pool.x.shape[-1]))
-    return size <= 96 << 10 or 2 * images >= target.multiprocessors
+    return size <= 24 << 10 or 2 * images >= target.multiprocessors
 
 
 def _adds_up(convs: Sequence[Problem], pool: Problem) -> bool:
@@ -137,6 +141,29 @@ def _fragments(w: View, tiles: int) -> View:
     return repacked(w, "fragments", (tiles, steps, 32, 4), pack, "i32")
 
 
+def _split(
+    batch: int, image_bytes: int, weights: Sequence[int], gates: int, target: Target
+) -> tuple[int, int]:
+    """How many images a block takes, and how many blocks share their second product."""
+
+    def cycles(choice: tuple[int, int]) -> float:
+        images, parts = choice
+        blocks, loaded = (
+            ceil_div(batch, images) * parts,
+            images * image_bytes + weights[0] + weights[1] / parts,
+        )
+        each = loaded / _BLOCK_BYTES_PER_CYCLE + images * gates * (1 + 1 / parts) * _CYCLES_PER_GATE
+        together = blocks * loaded / (target.multiprocessors * _SHARED_BYTES_PER_CYCLE)
+        return (
+            math.hypot(each * ceil_div(blocks, target.multiprocessors), together) + _CYCLES_PER_PART * parts
+        )
+
+    counts = [
+        images for images in (1, 2, 4, _MAX_IMAGES) if images <= batch and images * gates <= _MAX_GATES
+    ] or [1]
+    return min(itertools.product(counts, (1, 2, 4, 8, 16)), key=cycles)
+
+
 def _excite(layers: Sequence[Problem], target: Target, pool: GlobalPool) -> list[Launch]:
     mean, hidden, gate = layers
     (units, channels), gates = hidden.sources[1].shape, gate.sources[1].shape[0]
@@ -146,25 +173,16 @@ def _excite(layers: Sequence[Problem], target: Target, pool: GlobalPool) -> list
         raise Unfit("its weights are too many for each block to read")
     batch, pixels = pool.problem.tuned.each((pool.x.shape[0], pool.pixels))
     runs, image_bytes = ceil_div(channels, 16 // pool.x.itemsize), pixels * channels * pool.x.itemsize
-    images = (
-        min(ceil_div(batch, target.multiprocessors), _MAX_IMAGES) if image_bytes < 2 * sum(weights) else 1
-    )
-    spare = target.multiprocessors // (4 * ceil_div(batch, images))
-    parts = max(min(weights[1] // _PART_BYTES, spare), 1)
+    images, parts = _split(batch, image_bytes, weights, gates, target)
     second = (ceil_div(second[0], parts), second[1])
     warps = 8 if sum(weights) <= 16 << 10 and image_bytes <= 32 << 10 else 16
-    sharing = Sharing(
-        images,
-        runs,
-        16 // pool.x.itemsize,
-        max(min(32 * warps // (images * runs), ceil_div(pixels, 4), _MAX_SPLIT), 1),
-    )
+    split = max(min(32 * warps // (images * runs), ceil_div(pixels, 4), _MAX_SPLIT), 1)
+    sharing = Sharing(images, runs, 16 // pool.x.itemsize, split)
 
     shares = [max(min(warps // tiles, steps // 2), 1) for tiles, steps in (first, second)]
-    shared, held = sharing.split * images * runs * sharing.run * 4, 0
+    shared = split * images * runs * sharing.run * 4
     for (tiles, steps), share in zip((first, second), shares, strict=True):
         shared += round_up(images * (steps * 32 + 16 + share * (tiles * 64 + 16)), 16)
-        held += ceil_div(tiles * share, warps) * ceil_div(steps, share) * 16
     if shared > target.shared_memory:
         raise Unfit("its sums do not fit in shared memory")
 
@@ -174,7 +192,7 @@ def _excite(layers: Sequence[Problem], target: Target, pool: GlobalPool) -> list
     source.tensor("GateFilters", _fragments(gate.sources[1], parts * second[0]))
     source.define(CHANNELS=channels, HIDDEN=units, GATES=gates, GATE_TILES=second[0], PARTS=parts)
     source.define(SQUEEZE_SHARES=shares[0], GATE_SHARES=shares[1], SHARED=shared)
-    source.define(HELD=held <= _HELD_BYTES * (1 if pool.x.dtype == "i32" else 0.5))
+    source.define(HELD=_HELD_FRAGMENTS[pool.x.itemsize > 1])
     for name, layer, reader in (("Mean", mean, hidden), ("Hidden", hidden, gate)):
         is_stored = layer.uses > reader.step.reads.count(layer.step.result)
         source.define(**{f"STORES_{name.upper()}": is_stored})

@@ -51,7 +51,7 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer]:
             columns * ceil_div(height, rows), target.multiprocessors * _BUSY_THREADS
         )
 
-    choices = {ceil_div(height, ceil_div(height, most)) for most in (1, 2, 4, 8)}
+    choices = {ceil_div(height, ceil_div(height, most)) for most in (1, 2, 4)}
     for rows in sorted((rows for rows in sorted(choices) if loads(rows) <= _MAX_LOADS), key=cost)[:2]:
         yield Offer("cuda", f"sliding_pool {rows}", partial(_launches, problem, head, rows))
 

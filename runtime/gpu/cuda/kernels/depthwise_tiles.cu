@@ -62,14 +62,18 @@ DEVICE const X::Bits* pixel_of(const Args& args, const Quad& quad, int pixel, in
     return (const X::Bits*)args.pointers[X_SLOT] + (quad.offset + pixel * (Index)X::Strides::at(args, 2) + channel);
 }
 
-// Fills the tile from memory. A thread turns 8 channels of a quad, and has several such loads in flight.
+// Fills the tile from memory. A thread turns 8 channels of a quad, and has AT_ONCE such loads in flight.
+// Blocks tend to load and to compute in step, so each also has L2 fetch the tile that lies AHEAD images on.
 struct Loader {
-    static constexpr int RUNS = WIDTH / 8, AT_ONCE = minimum(4, (MOST_QUADS * RUNS + THREADS - 1) / THREADS);
+    static constexpr int RUNS = WIDTH / 8;
 
     DEVICE Loader(const Args&, const Tile&) {}
 
     DEVICE void fill(const Args& args, Shared& shared, const Tile& tile) const {
         constexpr u32 FLIP = SAME<X::Element, u8> ? 0x80808080 : 0;
+        const int ahead = args.backward ? -AHEAD : AHEAD;
+        const bool has_later = tile.image + ahead >= 0 && tile.image + ahead + IMAGES <= Out::at(args, 0);
+        const i64 later = ahead * X::Strides::at(args, 0);
 #pragma unroll 1
         for (u32 first = threadIdx.x; first < tile.quads * RUNS; first += AT_ONCE * THREADS) {
             u32 words[AT_ONCE][2][4], slots[AT_ONCE];
@@ -83,6 +87,8 @@ struct Loader {
                 UNROLL for (int p = 0; p < 4; p++) {
                     Pack<X::Element, 8> run = {{FILLED ^ FLIP, FILLED ^ FLIP}};
                     if (exists && quad.has(p)) run = X::load_from<8>(args, pixel_of(args, quad, p, channel), count);
+                    if (AHEAD && exists && quad.has(p) && has_later)
+                        prefetch_global(pixel_of(args, quad, p, channel) + later);
                     words[i][0][p] = run.words[0], words[i][1][p] = run.words[1];
                 }
             }
@@ -183,6 +189,23 @@ DEVICE constexpr bool is_used(int word, int column) {
     return found;
 }
 
+// Sums of a strip's results. Two channels share a register, as the sum of one is less than 2^12 either way.
+struct Totals {
+    static_assert(ROWS * COLUMNS * 255 < 1 << 12);
+    int pairs[2];
+
+    DEVICE void take(u32 bytes, bool counts) {
+        const u32 factors = counts ? 1 << 29 | 1 : 0;
+        pairs[0] = dot2<SAME<Formula::Y::Element, i8>, false>(factors, bytes, pairs[0]);
+        pairs[1] = dot2<SAME<Formula::Y::Element, i8>, true>(factors, bytes, pairs[1]);
+    }
+
+    DEVICE int of(int channel) const {
+        const int high = (pairs[channel / 2] + (1 << 12)) >> 13;
+        return channel % 2 ? high : pairs[channel / 2] - high * (1 << 13);
+    }
+};
+
 // The depthwise conv. A strip starts SKEW pixels into its first quad. If that differs from strip to strip, the
 // pixels are shifted into place, and otherwise the taps already are.
 struct Filter {
@@ -210,7 +233,7 @@ struct Filter {
     }
 
     // Adds the stored results to `totals`.
-    DEVICE void strip(const Args& args, const u32* from, int skew, const Index (&corner)[4], int (&totals)[RUN]) const {
+    DEVICE void strip(const Args& args, const u32* from, int skew, const Index (&corner)[4], Totals& totals) const {
         const u32 selector = 0x3210 + 0x1111 * skew;
         int sums[ROWS][COLUMNS][RUN] = {};
         UNROLL for (int y = 0; y < HEIGHT; y++) {
@@ -236,8 +259,7 @@ struct Filter {
                 varying.load(args, at, inside ? count<CHANNELS>(args, at[3]) : 0);
                 const auto results = evaluate<Formula>(args, sum, fixed, varying);
                 if (inside) Formula::Y::store(args, at, results, count<STORED_CHANNELS>(args, at[3]));
-                UNROLL for (int c = 0; c < RUN && SUMS; c++)
-                    totals[c] = dot4<SAME<Formula::Y::Element, i8>>(results.words[0], inside << 8 * c, totals[c]);
+                if (SUMS) totals.take(results.words[0], inside);
             }
         }
     }
@@ -253,9 +275,9 @@ struct Filter {
             if (corner[0] >= Out::at(args, 0) || corner[1] >= Out::at(args, 1) || corner[2] >= Out::at(args, 2))
                 continue;
             const u32 x = left * STRIDE_W + SKEW, quad = (which * HELD_ROWS + top * STRIDE_H) * HELD_QUADS + x / 4;
-            int totals[RUN] = {};
+            Totals totals = {};
             strip(args, shared.wide + quad * PITCH + channel, x % 4, corner, totals);
-            UNROLL for (int c = 0; c < RUN && SUMS; c++) atomicAdd(&shared.sums[which][channel + c], totals[c]);
+            UNROLL for (int c = 0; c < RUN && SUMS; c++) atomicAdd(&shared.sums[which][channel + c], totals.of(c));
         }
     }
 };

@@ -2,7 +2,7 @@
 //
 // A block takes up to 8 images, which are the columns of `mma`. The rows are filters, packed as its fragments. If
 // there are few images, several blocks each do the mean and the first product, and a part of the second.
-// All that is constant is loaded while the kernel before this one still runs, if registers can hold it (HELD).
+// What is constant is loaded while the kernel before this one still runs, as far as registers can hold it.
 #include "image_totals.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -40,7 +40,8 @@ template <class F, int TILE, int CHANNELS, bool STORED> struct Epilogue {
 };
 
 // TILES × 16 filters over STEPS × 32 channels. Where the tiles are fewer than the warps, SHARES warps split each sum.
-template <class W, int TILES, int STEPS, int SHARES> struct Product {
+// A warp goes through its fragments in order, and always has the next HELD of them on their way.
+template <class W, int TILES, int STEPS, int SHARES, int HELD> struct Product {
     static constexpr int UNITS = TILES * SHARES, TURNS = (UNITS + WARPS - 1) / WARPS;
     static constexpr int EACH = (STEPS + SHARES - 1) / SHARES;
     struct Shared {
@@ -55,33 +56,33 @@ template <class W, int TILES, int STEPS, int SHARES> struct Product {
             return total;
         }
     };
-    Pack<i32, 4> held[HELD ? TURNS : 1][HELD ? EACH : 1];
+    static constexpr int COUNT = TURNS * EACH, RING = minimum(HELD, COUNT);
+    Pack<i32, 4> held[RING];
     int first_tile;
 
-    DEVICE Pack<i32, 4> fragment(const Args& args, u32 unit, int i) const {
-        const int tile = first_tile + unit / SHARES, step = unit % SHARES * EACH + i, lane = threadIdx.x % 32;
-        const Index at[4] = {tile, step, lane, 0};
-        return W::template load<4>(args, at, unit < UNITS && at[1] < STEPS ? 4 : 0);
+    DEVICE void request(const Args& args, int index) {
+        const u32 unit = threadIdx.x / 32 + index / EACH * WARPS;
+        const int tile = first_tile + unit / SHARES, step = unit % SHARES * EACH + index % EACH;
+        const Index at[4] = {tile, step, (int)threadIdx.x % 32, 0};
+        const bool exists = (UNITS % WARPS == 0 || unit < UNITS) && (STEPS % SHARES == 0 || step < STEPS);
+        held[index % RING] = W::template load<4>(args, at, exists ? 4 : 0);
     }
 
-    DEVICE Product(const Args& args, int first_tile) : first_tile(first_tile) {
-        UNROLL for (int i = 0; i < TURNS * EACH && HELD; i++)
-            held[i / EACH][i % EACH] = fragment(args, threadIdx.x / 32 + i / EACH * WARPS, i % EACH);
+    DEVICE void start(const Args& args, int first) {
+        first_tile = first;
+        UNROLL for (int i = 0; i < RING; i++) request(args, i);
     }
 
-    DEVICE void multiply(const Args& args, Shared& shared) const {
+    DEVICE void multiply(const Args& args, Shared& shared) {
         const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-        constexpr int UNROLLED_TURNS = HELD ? TURNS : maximum(16 / EACH, 1), UNROLLED_STEPS = HELD ? EACH : 16;
-#pragma unroll UNROLLED_TURNS
-        for (int turn = 0; turn < TURNS; turn++) {
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
             const u32 unit = threadIdx.x / 32 + turn * WARPS;
             int sums[4] = {};
-#pragma unroll UNROLLED_STEPS
-            for (int i = 0; i < EACH; i++) {
-                const auto a = HELD ? held[HELD ? turn : 0][HELD ? i : 0] : fragment(args, unit, i);
-                const int step = minimum<int>(unit % SHARES * EACH + i, STEPS - 1);
+            UNROLL for (int i = 0; i < EACH; i++) {
+                const int index = turn * EACH + i, step = minimum<int>(unit % SHARES * EACH + i, STEPS - 1);
                 const u32* b = shared.x[minimum(g, IMAGES - 1)] + 8 * step + t;
-                mma(i8(), sums, a.words, {b[0], b[4]});
+                mma(i8(), sums, held[index % RING].words, {b[0], b[4]});
+                if (index + RING < COUNT) request(args, index + RING);
             }
             UNROLL for (int i = 0; i < 4; i++) {
                 const int image = 2 * t + i % 2, filter = unit / SHARES * 16 + g + i / 2 * 8;
@@ -91,8 +92,8 @@ template <class W, int TILES, int STEPS, int SHARES> struct Product {
     }
 };
 
-using Squeeze = Product<SqueezeFilters, (HIDDEN + 15) / 16, (CHANNELS + 31) / 32, SQUEEZE_SHARES>;
-using Gate = Product<GateFilters, GATE_TILES, (HIDDEN + 31) / 32, GATE_SHARES>;
+using Squeeze = Product<SqueezeFilters, (HIDDEN + 15) / 16, (CHANNELS + 31) / 32, SQUEEZE_SHARES, HELD>;
+using Gate = Product<GateFilters, GATE_TILES, (HIDDEN + 31) / 32, GATE_SHARES, HELD>;
 
 struct Shared {
     ImageTotals totals;
@@ -101,13 +102,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
-extern "C" __global__ void __launch_bounds__(THREADS) excite(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) excite(const __grid_constant__ Args args) {
     extern __shared__ __align__(16) u8 dynamic_shared[];
     Shared& shared = *(Shared*)dynamic_shared;
     const Index image = (Index)(block_index(args) / PARTS) * IMAGES;
     const int first_tile = block_index(args) % PARTS * GATE_TILES;
-    const Squeeze squeeze(args, 0);
-    const Gate gate(args, first_tile);
+    constexpr bool HOLDS_BOTH = Squeeze::RING + Gate::RING <= HELD;
+    Squeeze squeeze;
+    Gate gate;
+    squeeze.start(args, 0);
+    if (HOLDS_BOTH) gate.start(args, first_tile);
     const Epilogue<Mean, CHANNELS, CHANNELS, STORES_MEAN> means(args, 0);
     const Epilogue<Hidden, HIDDEN, HIDDEN, STORES_HIDDEN> hidden(args, 0);
     const Epilogue<Formula, GATE_TILES * 16, GATES, true> gates(args, first_tile * 16);
@@ -120,6 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) excite(const __grid_consta
         [&](int i, int c, u32 bits) { shared.squeeze.set(i, c, bits); });
     __syncthreads();
     squeeze.multiply(args, shared.squeeze);
+    if (!HOLDS_BOTH) gate.start(args, first_tile);
     __syncthreads();
     hidden.apply(
         args, image, [&](int i, int c) { return shared.squeeze.sum(i, c); },

@@ -92,6 +92,15 @@ template <bool SIGNED> DEVICE int dot4(u32 a, u32 b, int c) {
     return c;
 }
 
+// c + the dot product of the two 16-bit halves of a with the low or HIGH two bytes of b, signed or not.
+template <bool SIGNED, bool HIGH> DEVICE int dot2(u32 a, u32 b, int c) {
+    if constexpr (SIGNED && HIGH) asm("dp2a.hi.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    else if constexpr (SIGNED) asm("dp2a.lo.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    else if constexpr (HIGH) asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    else asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+}
+
 // A warp's product of 16 rows by 8 columns over 32 bytes, chosen by the operands' type.
 DEVICE void mma(i8, int (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
