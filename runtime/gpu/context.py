@@ -62,7 +62,7 @@ class Binding:
         self.fills = [(arena + point(offset), byte, point(nbytes)) for offset, byte, nbytes in layout.fills]
         self.bases = {buffer: arena + point(offset) for buffer, offset in layout.offsets.items()}
         self.bases |= {buffer: resident.ptr for buffer, resident in loaded.constants.items()}
-        self.graphs = [[] if port else as_graphs(self._bound(run, self.bases)) for port, run in loaded.runs]
+        self.graphs = [[] if port else self._graphs(run, self.bases) for port, run in loaded.runs]
         self.by_pointers: dict[tuple[int, ...], list[Call]] = {}
         self.calls_left: dict[tuple[int, ...], int] = {}  # until they get one graph
 
@@ -82,7 +82,9 @@ class Binding:
             self.calls_left[pointers] -= 1
             if not self.calls_left[pointers]:
                 del self.calls_left[pointers]
-                calls = self.by_pointers[pointers] = as_graphs(self.launches(pointers))
+                calls = self.by_pointers[pointers] = self._graphs(
+                    range(len(self.loaded.code)), self._with_ports(pointers)
+                )
         return calls
 
     def launches(self, pointers: Sequence[int]) -> list[Bound]:
@@ -91,6 +93,11 @@ class Binding:
     def _with_ports(self, pointers: Sequence[int]) -> Mapping[Buffer, int]:
         ports = {view.buffer: at for view, at in zip(self.loaded.program.ports, pointers, strict=True)}
         return ChainMap(ports, self.bases)
+
+    def _graphs(self, run: Sequence[int], bases: Mapping[Buffer, int]) -> list[Call]:
+        """Of adjacent launches. Those before them will have ended."""
+        waits = [[other - run[0] for other in self.loaded.program.waits[i] if other >= run[0]] for i in run]
+        return as_graphs(self._bound(run, bases), waits)
 
     def _bound(self, indices: Sequence[int], bases: Mapping[Buffer, int]) -> list[Bound]:
         launches, code = self.loaded.program.launches, self.loaded.code

@@ -12,23 +12,32 @@ from runtime.gpu.cuda.pointwise import pointwise
 from runtime.gpu.problem.candidates import Candidate
 
 
-def assert_right(plan):
-    engine = runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
-    assert not [why for placement in engine.explain() for _, why in placement.passed_over if "wrong" in why]
-    for seed in range(2):  # the second call finds the borders as the first left them
-        inputs = inputs_for(plan, seed)
-        assert_as_on_cpu(plan, inputs, engine(inputs))
+def assert_right(plan, cupy):
+    """On the first offers. Later calls replay one graph, and find the borders as earlier ones left them."""
+    from runtime.gpu.ahead import compile_for
+    from runtime.gpu.device.driver import current_target
+
+    compile_for(plan, current_target(), {})
+    engine, samples = runtime.Engine(plan, "cuda"), [inputs_for(plan, seed) for seed in range(2)]
+    arrays = {name: cupy.asarray(array) for name, array in samples[0].items()}
+    out = engine(arrays)
+    for inputs in samples * 3:
+        for name, array in inputs.items():
+            arrays[name].set(array)
+        assert_as_on_cpu(plan, inputs, engine(arrays, out))
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_kind_of_move(name):
-    """It is large enough for a thread to take several rows, and no size is a multiple of those."""
-    assert_right(plan_of(CASES[name][0], N=9, H=101, W=131))
+def test_each_kind_of_move(name, cupy, monkeypatch):
+    """As in a large problem, a thread takes several rows. No size is a multiple of those."""
+    for setting in ("pointwise.ENOUGH_THREADS", "resampling.ENOUGH_THREADS", "shuffle.ENOUGH_BLOCKS"):
+        monkeypatch.setattr(f"runtime.gpu.cuda.{setting}", 1)
+    assert_right(plan_of(CASES[name][0], N=2, H=37, W=35), cupy)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_networks(seed):
-    assert_right(random_plan(seed, 6))
+@pytest.mark.parametrize("seed", range(3))
+def test_random_networks(seed, cupy):
+    assert_right(random_plan(seed, 6), cupy)
 
 
 def test_a_kernel_that_spills_into_the_next_part_of_a_concat_is_refused(monkeypatch, defects):

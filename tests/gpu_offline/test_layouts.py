@@ -1,5 +1,6 @@
 """Tensors that share buffers never disturb each other or a border, and moves cost what they should."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -11,25 +12,27 @@ import runtime
 from opgraph.plan import Port
 from opgraph.steps import Concat, Move
 from opgraph.types import DTYPES
-from runtime.gpu.build.arena import lay_out_arena
+from runtime.gpu.build import branches
+from runtime.gpu.build.choices import Choice
 from runtime.gpu.build.offers import unmade_offers
+from runtime.gpu.build.program import Piece, assemble
+from runtime.gpu.cuda.launch import FENCE
 from runtime.gpu.cuda.pointwise import move
 from runtime.gpu.problem.candidates import Offer, Target
 from runtime.gpu.problem.layout import lay_out
 from runtime.gpu.problem.moves import Shuffle
 from runtime.gpu.problem.ranges import Ranges
 from runtime.gpu.problem.varying import FIXED
-from runtime.gpu.problem.views import View
+from runtime.ports import logical
 
 JUNK = 99
 COPIES = ("pointwise", "shuffle", "resample")
 
 
 class Memory:
-    """The arena and the ports, as NumPy arrays that views index."""
+    """An arena and the ports, as NumPy arrays that views index."""
 
-    def __init__(self, problems, point):
-        arena = lay_out_arena([Touch((*p.sources, *p.operands, p.result)) for p in problems])
+    def __init__(self, arena, point):
         self.point, self.bytes = point, np.full(arena.nbytes, JUNK, np.uint8)
         self.buffers = {buffer: self.bytes[point(at) :] for buffer, at in arena.offsets.items()}
         for offset, byte, length in arena.fills:
@@ -38,87 +41,100 @@ class Memory:
     def locate(self, view):
         size, each = self.point(view.buffer.nbytes), self.point.each
         memory = self.buffers.setdefault(view.buffer, np.full(size, JUNK, np.uint8))[:size]
-        places = addresses(
-            View(view.buffer, view.dtype, each(view.shape), each(view.strides), self.point(view.offset))
+        sized = replace(
+            view, shape=each(view.shape), strides=each(view.strides), offset=self.point(view.offset)
         )
+        places = addresses(sized)
         assert places.min() >= 0
         return memory.view(DTYPES[view.dtype]), places
-
-    def read(self, view):
-        memory, places = self.locate(view)
-        return memory[places]
 
     def write(self, view, values):
         """As a kernel may, it first spoils the room after the channels."""
         margins = zip(view.margins or ((0, 0),) * view.rank, view.strides, strict=True)
-        for target, written in (
-            (view.grown([m if s == 1 else (0, 0) for m, s in margins]), JUNK),
-            (view, values),
-        ):
-            memory, places = self.locate(target)
-            memory[places] = written
+        np.put(*self.locate(view.grown([pair if stride == 1 else (0, 0) for pair, stride in margins])), JUNK)
+        np.put(*self.locate(view), values)
 
     def check(self, view, values):
-        np.testing.assert_array_equal(self.read(view), np.broadcast_to(values, self.point.each(view.shape)))
         if view.fill is not None:
             border = ((0, 0), (0, 0), *view.margins[2:])
-            expected = np.pad(values, border, constant_values=view.fill)
-            np.testing.assert_array_equal(self.read(view.grown(border)), expected)
+            view, values = view.grown(border), np.pad(values, border, constant_values=view.fill)
+        assert (np.take(*self.locate(view)) == values).all()
 
 
-class Touch:
-    def __init__(self, views):
-        self.views = views
-
-
-def every_tensor(plan, dims):
+def every_tensor(plan):
     """By the CPU, which knows nothing of views."""
-    names = [*(port.tensor for port in plan.inputs), *(step.result for step in plan.steps)]
-    inputs = inputs_for(plan, **dims)
-    found = runtime.execute(
-        replace(plan, outputs=tuple(Port(n, n) for n in names[len(inputs) :])), inputs, "cpu"
-    )
-    return found | {
-        p.tensor: np.moveaxis(inputs[p.name], -1, 1) if p.nhwc else inputs[p.name] for p in plan.inputs
-    }
+    inputs, outputs = inputs_for(plan), tuple(Port(step.result, step.result) for step in plan.steps)
+    given = {port.tensor: logical(inputs[port.name], port) for port in plan.inputs}
+    return given | runtime.execute(replace(plan, outputs=outputs), inputs, "cpu")
 
 
 def working(problems):
     return [problem for problem in problems if not isinstance(problem.step.head, Move) or move(problem)]
 
 
-def walk(plan, ranged):
+def program_of(problems):
+    """With one stand-in for a launch for each problem."""
+    launches = [replace(FENCE, pointers=(*p.sources, *p.operands, p.result)) for p in problems]
+    return assemble([], problems, [Piece((i,), Choice("cuda"), (each,)) for i, each in enumerate(launches)])
+
+
+def in_order(waits, pick):
+    """The launches in an order that the GPU may take. `pick` chooses among those that are ready."""
+    done = []
+    while ready := [i for i, before in enumerate(waits) if i not in done and set(before) <= set(done)]:
+        done.append(pick(ready))
+    return done
+
+
+def walk(plan, dims, point, pick):
     """Writes each step's values where its kernel would, and checks whatever a step or the caller reads."""
-    dims, point = plan.dims, FIXED
-    if ranged:
-        dims, point = (ranges := Ranges(plan, SIZES)).dims, ranges.locate(plan.dims)[1]
     ports, problems = lay_out(plan, dims, {})
-    problems = working(problems)
-    tensors, memory = every_tensor(plan, plan.dims), Memory(problems, point)
-    for port in plan.inputs:
-        memory.write(ports[port.tensor], tensors[port.tensor])
-    for problem in problems:
-        step, values = problem.step, tensors[problem.step.result]
-        reads = [
-            (view, name) for view, name in zip((*problem.sources, *problem.operands), step.reads, strict=True)
-        ]
-        for view, name in reads:
+    program = program_of(problems := [replace(problem, tuned=point) for problem in working(problems)])
+    tensors, memory = every_tensor(plan), Memory(program.arena, point)
+
+    def check_reads(problem):
+        for view, name in zip((*problem.sources, *problem.operands), problem.step.reads, strict=True):
             if not view.is_constant:
                 memory.check(view, tensors[name])
+
+    for port in plan.inputs:
+        memory.write(ports[port.tensor], tensors[port.tensor])
+    for problem in (problems[index] for index in in_order(program.waits, pick)):
+        step, values = problem.step, tensors[problem.step.result]
         if isinstance(step.head, Concat | Shuffle):
             joined = np.concatenate([tensors[name] for name in step.sources], getattr(step.head, "axis", 1))
             values = joined[:, step.head.picks] if isinstance(step.head, Shuffle) else joined
+        check_reads(problem)
         memory.write(problem.result, values)
-        for view, name in reads:  # a kernel's blocks read while others write
-            if not view.is_constant:
-                memory.check(view, tensors[name])
+        check_reads(problem)  # a kernel's blocks read while others write
     for port in plan.outputs:
         memory.check(ports[port.tensor], tensors[port.tensor])
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_read_finds_its_values_and_its_border(seed):
-    walk(random_plan(seed), ranged=seed % 5 == 0)
+def test_every_read_finds_its_values_and_its_border_in_any_order_of_branches(seed, monkeypatch):
+    monkeypatch.setattr(branches, "WINDOW", 4 if seed % 3 == 0 else branches.WINDOW)
+    plan, pick = random_plan(seed), max if seed % 2 else random.Random(seed).choice
+    if seed % 5:
+        walk(plan, plan.dims, FIXED, pick)
+    else:
+        walk(plan, (ranges := Ranges(plan, SIZES)).dims, ranges.locate(plan.dims)[1], pick)
+
+
+def waits_of(body, **dims):
+    plan = plan_of(body, **dims)
+    return [set(before) for before in program_of(working(lay_out(plan, plan.dims, {})[1])).waits]
+
+
+def test_small_branches_run_side_by_side_and_large_ones_in_turn():
+    assert waits_of(CASES["branches"][0]) == [set(), {0}, {0}, {2}, {0}, {1, 3, 4}]
+    assert waits_of(CASES["branches"][0], N=64, H=100, W=100) == [set(), *({i} for i in range(5))]
+
+
+def test_a_step_that_may_overwrite_an_input_waits_for_its_other_readers():
+    body = "input x: f32[N, 8, H, W]\noutput p = max_pool(x, window=2)\noutput y = "
+    assert waits_of(body + "relu(x)") == [set(), {0}]
+    assert waits_of(body + "avg_pool(x, window=2)") == [set(), set()]
 
 
 def kernels_of(problems):
@@ -135,7 +151,7 @@ def kernels_of(problems):
 @pytest.mark.parametrize("name", CASES)
 def test_only_what_must_be_copied_is(name):
     body, expected = CASES[name]
-    walk(plan := plan_of(body), ranged=False)
+    walk(plan := plan_of(body), plan.dims, FIXED, max)
     ranges = Ranges(plan, SIZES)
     for dims, point in (({"N": 2, "H": 41, "W": 150}, FIXED), (ranges.dims, ranges.points[-1])):
         problems = [replace(p, tuned=point) for p in working(lay_out(plan, dims, {})[1])]

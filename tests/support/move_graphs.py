@@ -211,6 +211,19 @@ CASES = {
     ),
     "dense block": (dense_block(32, 4), []),
     "dense block, growing by 12": (dense_block(12, 3), []),
+    "branches": (
+        start(32)
+        + f"""b = {conv_of("a", 32, 32)}
+        c = {conv_of("a", 32, 32, 3)}
+        d = {conv_of("c", 32, 32, 3)}
+        e = max_pool(a, window=3, stride=1, pad=1)
+        output y = {conv_of("concat(b, d, e)", 96, 16)}""",
+        [],
+    ),
+    "swapped halves": (
+        start(96) + "output y = concat(slice(a, [48], [96], [1]), slice(a, [0], [48], [1]))",
+        ["shuffle"],
+    ),
     "skip": (
         start(32)
         + f"""b = {conv_of("a", 32, 48, 3)} |> max_pool(window=3, stride=1, pad=1)

@@ -24,13 +24,14 @@ class Arena:
     ]  # offset, byte and length, to write before a program's first call at a size
 
 
-def lay_out_arena(launches: Sequence[Launch]) -> Arena:
-    """A buffer lives from the first launch that touches it to the last."""
+def lay_out_arena(launches: Sequence[Launch], last_beside: Sequence[int] = ()) -> Arena:
+    """A buffer lives from the first launch that touches it to the last that may run beside one that does."""
     lives: dict[Buffer, tuple[int, int]] = {}
     for index, launch in enumerate(launches):
         for view in launch.views:
             if not view.buffer.is_port and not view.is_constant:
-                lives[view.buffer] = (lives.get(view.buffer, (index,))[0], index)
+                first, last = lives.get(view.buffer, (index, index))
+                lives[view.buffer] = (first, max(last, last_beside[index] if last_beside else index))
     offsets: dict[Buffer, int] = {}
     fills, end = list[tuple[int, int, int]](), 0
 

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from opgraph.errors import Error
 from opgraph.steps import Move
 from runtime.gpu.build.arena import Arena, lay_out_arena
+from runtime.gpu.build.branches import Access, Waits, accesses, branches
 from runtime.gpu.build.choices import Choice, Task
 from runtime.gpu.build.offers import baseline, longest_span, offers
 from runtime.gpu.cuda.launch import KernelLaunch
@@ -29,6 +30,7 @@ class Program:
     arena: Arena
     placements: tuple[Placement, ...]
     ends: tuple[int, ...]  # where each placement's launches end
+    waits: Waits
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,11 @@ def cover(tasks: Mapping[Span, Task], choices: Mapping[Span, Choice], target: Ta
 
 def assemble(ports: Sequence[View], problems: Sequence[Problem], pieces: Iterable[Piece]) -> Program:
     launches: list[Launch] = []
-    placements, ends = [], []
+    placements, ends, touched = [], [], list[list[Access] | None]()
     for piece in pieces:
         choice, steps = piece.choice, [problems[index].step for index in piece.span]
         launches += piece.launches
+        touched += accesses([problems[index] for index in piece.span], piece.launches)
         ends.append(len(launches))
         microseconds = None if choice.seconds is None else choice.seconds * 1e6
         names = tuple(step.result for step in steps)
@@ -98,7 +101,10 @@ def assemble(ports: Sequence[View], problems: Sequence[Problem], pieces: Iterabl
         for name, reason in choice.passed_over:
             log.debug("  not %s: %s", name, reason)
     launches = _alternate_directions(launches)
-    return Program(tuple(ports), tuple(launches), lay_out_arena(launches), tuple(placements), tuple(ends))
+    # A kernel reads the count of packed tokens before it waits, and so needs its own place in the chain.
+    order = branches([None] * len(launches) if any(problem.live for problem in problems) else touched)
+    arena = lay_out_arena(launches, order.last_beside)
+    return Program(tuple(ports), tuple(launches), arena, tuple(placements), tuple(ends), order.waits)
 
 
 def _alternate_directions(launches: Sequence[Launch]) -> list[Launch]:

@@ -21,7 +21,8 @@ from runtime.gpu.problem.views import View, allocate, common_shape, merged_axes,
 
 WARP, SECTOR = 32, 32  # threads, and bytes
 ENOUGH_THREADS = 1 << 17  # to fill a GPU, so that each may as well take several rows
-MOST_REPEATS = 4
+MOST_REPEATS = 2
+THREAD_BYTES = 64  # that a thread loads of one operand, at most
 
 
 def pointwise(problem: Problem, longest_run: int = 16) -> list[Launch]:
@@ -93,7 +94,7 @@ def _walk(problem: Problem, column: int, longest_run: int) -> Launch:
     lanes, runs = _warp_shape(
         shape[row], ceil_div(shape[column], run), run, whole if crossing else [], column
     )
-    repeats = MOST_REPEATS
+    repeats = max(min(MOST_REPEATS, THREAD_BYTES // run // max(view.itemsize for view in whole)), 1)
     while repeats > 1 and (
         upper(result.size) < ENOUGH_THREADS * run * repeats or upper(shape[row]) <= lanes * (repeats - 1)
     ):

@@ -18,7 +18,7 @@ from runtime.gpu.problem.candidates import Launch, Problem
 from runtime.gpu.problem.varying import magnitude, upper, variable, varies
 from runtime.gpu.problem.views import View
 
-MOST_ROWS = 8  # that a thread walks down in a linear resize, reusing the two rows that it blends
+MOST_ROWS = 16  # that a thread walks down in a linear resize, reusing the two rows that it blends
 ENOUGH_THREADS = 1 << 16
 
 

@@ -18,7 +18,7 @@ from runtime.gpu.problem.prologues import with_source
 from runtime.gpu.problem.varying import upper, varies
 from runtime.gpu.problem.views import View, channels_last, constant, merged_axes, round_up
 
-BLOCK_BYTES = 16384  # that a block loads, if the problem is large
+BLOCK_BYTES = 8192  # that a block of a large copy loads. With a formula's operands to load, twice as many.
 ENOUGH_BLOCKS = 528
 LONGEST_RUN = 8  # elements that a thread picks. With more, a warp's reads would meet in few banks.
 SECTOR = 32
@@ -132,9 +132,10 @@ def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer:
     ]
 
     run = min(run_of(result), LONGEST_RUN, max(max(move_bytes(result), 4) // result.itemsize, 1))
-    pieces = (*result.shape[rank:-1], ceil_div(columns, run))
+    stored = result.shape[-1]  # with the padding, since a sector that is partly written must first be read
+    pieces = (*result.shape[rank:-1], ceil_div(stored, run))
     table = np.concatenate(places)[picks].reshape(-1, columns).astype(np.int32)
-    table = np.pad(table, ((0, 0), (0, -columns % run)), "edge").reshape(-1, run)
+    table = np.pad(table, ((0, 0), (0, pieces[-1] * run - columns)), "edge").reshape(-1, run)
     name = f"places {table.shape} {hashlib.sha256(table.tobytes()).hexdigest()}"
     source.tensor("Places", constant(name, "i32", table.shape, lambda: table))
 
@@ -143,9 +144,9 @@ def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer:
     )  # threads, each with its own run of a cell
     threads = round_up(across * max(THREADS // across, 1), 32)
     count, down = math.prod(shape), threads // min(len(table), threads)
-    most = max(min(BLOCK_BYTES // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
+    most = max(min(BLOCK_BYTES * (2 if operands else 1) // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
     per_block = most // down * down or most
-    source.define(RUN=run, PIECES=len(table), COLUMNS=columns, CELL=cell, CELLS=per_block)
+    source.define(RUN=run, PIECES=len(table), COLUMNS=columns, STORED=stored, CELL=cell, CELLS=per_block)
     source.define(COPY=is_copy(problem, sources[0]))
     source.sizes(Outer=shape, Inner=pieces)
     source.formula(replace(problem, result=result, operands=tuple(map(with_spare, operands))))

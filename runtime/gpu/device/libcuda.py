@@ -98,23 +98,31 @@ def add_child(graph: Any, populate: Callable[[int], bool]) -> Any:
         cuda.cuGraphDestroy(child)
 
 
-class _Chain:
-    """A CUDA graph under way, in which each node follows the one before."""
+class _Graph:
+    """A CUDA graph under way. A node may start early on one node before it, and lets one after it do so."""
 
     def __init__(self) -> None:
         self.graph = _checked(*cuda.cuGraphCreate(0))
         weakref.finalize(self, cuda.cuGraphDestroy, self.graph).atexit = False
         self.launches: list[Bound] = []
-        self.last: Any = None
+        self.nodes: dict[int, Any] = {}  # by the launch's number
+        self.open: set[int] = set()  # those on which no node starts early yet
 
-    def add(self, launch: Bound) -> bool:
+    def add(self, number: int, launch: Bound, waits: Sequence[int]) -> bool:
+        """Launches that it waits for and that are in no node have been queued before this graph."""
         if (node := launch.add_to(self.graph)) is None:
             return False
-        if self.launches:
-            early = self.launches[-1].starts_early and launch.starts_early
-            _checked(*_add_edges(self.graph, [self.last], [node], [_EARLY_EDGE] if early else None, 1))
+        early = next((other for other in waits if launch.starts_early and other in self.open), None)
+        for other in (other for other in waits if other in self.nodes):
+            _checked(
+                *_add_edges(
+                    self.graph, [self.nodes[other]], [node], [_EARLY_EDGE] if other == early else None, 1
+                )
+            )
+        self.open.difference_update([early])
+        self.open.update([number] * launch.starts_early)
         self.launches.append(launch)
-        self.last = node
+        self.nodes[number] = node
         return True
 
     def calls(self) -> list[Call]:
@@ -123,21 +131,25 @@ class _Chain:
         return [*self.launches] if is_lone_kernel or not self.launches else [_replay(self.graph)]
 
 
-def as_graphs(launches: Sequence[Bound]) -> list[Call]:
+def as_graphs(launches: Sequence[Bound], waits: Sequence[Sequence[int]] | None = None) -> list[Call]:
     """The same work in fewer calls: a CUDA graph for each run of launches that can be its nodes.
 
-    A cuDNN plan's node waits for all before it, so only a plan that is launched directly keeps its fence.
+    Each launch follows those whose numbers it has in `waits`, or by default the one before it. A cuDNN plan's
+    node waits for them to end, so only a plan that is launched directly keeps its fence.
     """
-    calls, chain, fences = list[Call](), _Chain(), list[Bound]()
-    for launch in launches:
+    calls, graph, fences = list[Call](), _Graph(), list[Bound]()
+    before: Sequence[int] = ()
+    for number, launch in enumerate(launches):
+        if not fences:
+            before = waits[number] if waits else [number - 1]
         if isinstance(launch, BoundFence):
             fences = [launch]
             continue
-        if not chain.add(launch):
-            calls += [*chain.calls(), *fences, launch]
-            chain = _Chain()
+        if not graph.add(number, launch, before):
+            calls += [*graph.calls(), *fences, launch]
+            graph = _Graph()
         fences = []
-    return calls + chain.calls()
+    return calls + graph.calls()
 
 
 def _replay(graph: Any) -> Call:

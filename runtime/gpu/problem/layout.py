@@ -318,5 +318,7 @@ class _Layout:
             return True
         if not view.rank or view.strides[fastest := self.orders[name][-1]] != 1:
             return False
+        if is_only_walked and isinstance(head, Shuffle):
+            return True
         stores_any_run = isinstance(head, Pool | Resize | Move) or (isinstance(head, Product) and head.slide)
         return view.alignment(fastest) >= (4 if is_only_walked and stores_any_run else 16)

@@ -145,6 +145,8 @@ class _Tracer:
         self.stored: dict[str, _Channels] = {}
         self.traced: dict[str, _Channels] = {}  # the results of moves
         heads = (step for step in steps if step.head and not isinstance(step.head, Move))
+        computed = (step for step in steps if not isinstance(step.head, Reshape | Transpose | Slice))
+        self.computed = {step.result for step in computed} - orders.ports
         self.read_in_runs = {name for step in heads for name in step.sources}
 
     def may_be_image(self, name: str) -> bool:
@@ -214,4 +216,6 @@ class _Tracer:
             for at, n in zip(starts, step.sources, strict=True)
         )
         ids = np.concatenate([part.ids for part in sources], head.axis - 1)
-        return replace(first, ids=ids, is_free=len(inner) == 1 and all(aligned))
+        parts = zip(step.sources, sources, strict=True)
+        is_all_copies = len(sources) > 1 and all(part.is_free and n not in self.computed for n, part in parts)
+        return replace(first, ids=ids, is_free=len(inner) == 1 and all(aligned) and not is_all_copies)

@@ -51,7 +51,8 @@ template <class F> DEVICE void scatter(
     const Args& args, const u8* cells, Index first, int count, int piece, const Pack<i32, RUN>& places) {
     constexpr int DOWN = THREADS / minimum(PIECES, THREADS);
     Index at[Outer::COUNT + Inner::COUNT] = {};
-    const int length = locate<Inner, RUN, COLUMNS>(args, piece, at);
+    const int stored = locate<Inner, RUN, STORED>(args, piece, at);
+    const int length = STORED == COLUMNS ? stored : minimum<int>(RUN, COLUMNS - at[Outer::COUNT + Inner::COUNT - 1]);
     typename F::template Fixed<RUN> fixed;
     if (!COPY) fixed.load(args, at, length);
 #pragma unroll 2
@@ -61,13 +62,13 @@ template <class F> DEVICE void scatter(
             run.set_bits(i, *(const Picked::Bits*)(cells + cell * CELL + places.words[i]));
         Outer::split(args, first + cell, at);
         if constexpr (COPY) {
-            F::Y::store(args, at, run, length);
+            F::Y::store(args, at, run, stored);
         } else {
             typename F::Value s[RUN];
             typename F::template Varying<RUN> varying;
             varying.load(args, at, length);
             UNROLL for (int i = 0; i < RUN; i++) s[i] = run.template get<typename F::Value>(i);
-            finish<F>(args, at, s, length, fixed, varying);
+            finish<F>(args, at, s, stored, fixed, varying);
         }
     }
 }
