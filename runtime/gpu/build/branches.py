@@ -17,6 +17,7 @@ from runtime.gpu.problem.views import Buffer, View, is_long
 
 WINDOW = 32  # No launch overtakes one that is this far ahead, which bounds the memory that branches take.
 LARGE = 16 << 20  # bytes that a barrier's steps read and write
+DEEPEST = 0.9  # the share of all launches on the longest path, past which branches are not worth their joins
 Waits: TypeAlias = tuple[tuple[int, ...], ...]  # for each launch, the earlier ones that it directly follows
 
 
@@ -64,7 +65,18 @@ def accesses(problems: Sequence[Problem], launches: Sequence[Launch]) -> list[li
 
 
 def branches(touched: Sequence[Sequence[Access] | None]) -> Branches:
-    """From each launch's `accesses`."""
+    """From each launch's `accesses`. It is one chain, unless that would be notably longer."""
+    found, depths = _branches(touched), list[int]()
+    for before in found.waits:
+        depths.append(1 + max((depths[other] for other in before), default=0))
+    return found if max(depths, default=0) <= DEEPEST * len(touched) else chain(len(touched))
+
+
+def chain(count: int) -> Branches:
+    return Branches(tuple((index - 1,) if index else () for index in range(count)), tuple(range(count)))
+
+
+def _branches(touched: Sequence[Sequence[Access] | None]) -> Branches:
     waits, last_beside = list[tuple[int, ...]](), list(range(len(touched)))
     ancestors: list[int] = []  # sets of launches, as bits
     for index, own in enumerate(touched):

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from opgraph.errors import Error
 from opgraph.steps import Move
 from runtime.gpu.build.arena import Arena, lay_out_arena
-from runtime.gpu.build.branches import Access, Waits, accesses, branches
+from runtime.gpu.build.branches import Access, Waits, accesses, branches, chain
 from runtime.gpu.build.choices import Choice, Task
 from runtime.gpu.build.offers import baseline, longest_span, offers
 from runtime.gpu.cuda.launch import KernelLaunch
@@ -102,7 +102,7 @@ def assemble(ports: Sequence[View], problems: Sequence[Problem], pieces: Iterabl
             log.debug("  not %s: %s", name, reason)
     launches = _alternate_directions(launches)
     # A kernel reads the count of packed tokens before it waits, and so needs its own place in the chain.
-    order = branches([None] * len(launches) if any(problem.live for problem in problems) else touched)
+    order = chain(len(launches)) if any(problem.live for problem in problems) else branches(touched)
     arena = lay_out_arena(launches, order.last_beside)
     return Program(tuple(ports), tuple(launches), arena, tuple(placements), tuple(ends), order.waits)
 
