@@ -189,6 +189,7 @@ def _describe_tiling(source: KernelSource, matmul: Matmul, tiling: Tiling) -> No
         SLABS=tiling.slabs,
         ABREAST=tiling.abreast,
         STACKED=tiling.stacked,
+        SHARE_PEAKS=tilings.shares_peaks(matmul, tiling),
         STAGGERED=tiling.staggered,
         RESIDENT=tiling.resident,
         DEPTH=tiling.depth,
@@ -221,7 +222,7 @@ def _describe_outputs(
     source.formula(outputs, stored=not quantized)
     if quantized:
         whole_row = quantized.block >= problem.result.shape[-1]
-        source.define(QUANTIZED_RUNS=(width if whole_row else quantized.block) // (4 * run))
+        source.define(QUANTIZED_RUNS=(width if whole_row else min(width, quantized.block)) // (4 * run))
         source.tensor("Bytes", others[0].result)
         source.tensor("Peaks", others[1].result)
     else:

@@ -19,6 +19,7 @@ SPARE_REGISTERS = 32  # for addresses, and for the epilogue's own values
 MOST_STAGES = 16
 TALLEST_BOX = 256  # rows that TMA loads at once
 BARRIER_BYTES = 512
+LARGE_CLUSTERS_FILL = 0.75  # of the multiprocessors, at least: a cluster must lie within one GPC
 LONGEST_TURN = 8  # partial sums in one turn of the loop
 
 # The cost model counts the cycles of one multiprocessor. Its constants are fitted to timings on an H100.
@@ -30,6 +31,7 @@ MEMORY_BYTES_A_CYCLE = 1440  # for the whole card
 LOAD_LATENCY = 1000
 WGMMA_LATENCY = 140
 TILE_LATENCY = 160
+EXCHANGE_LATENCY = 700  # of peaks, in a cluster
 CONTENTION = 0.7  # the share of the epilogue's time that is lost even where it overlaps products
 START = 2200
 SHARPNESS = 4  # of the norm that stands for the largest of several limits
@@ -113,6 +115,11 @@ def run(matmul: Matmul, tiling: Tiling) -> int:
     return math.gcd(wgmma.run_for(tiling.width, matmul.itemsize), matmul.quantized // 4 * in_blocks)
 
 
+def shares_peaks(matmul: Matmul, tiling: Tiling) -> bool:
+    """Whether a block of the result's scales lies across a cluster's tiles."""
+    return min(matmul.quantized, matmul.columns) > tiling.width
+
+
 def has_early_operands(matmul: Matmul, tiling: Tiling) -> bool:
     """Whether a residual is loaded before the products, rather than after them."""
     return not tiling.parts or _spare_registers(matmul, tiling, early_operands=True) >= SPARE_REGISTERS // 2
@@ -137,11 +144,14 @@ def ranked(matmul: Matmul, target: Target) -> list[Tiling]:
 
 def _widths(matmul: Matmul) -> list[int]:
     widths = [width for width in WIDTHS if width <= round_up(matmul.columns, 32)]
-    if matmul.quantized >= matmul.columns:
-        return [width for width in widths if width >= matmul.columns][:1]
-    if matmul.quantized:
-        return [width for width in widths if width % matmul.quantized == 0 == matmul.quantized % 8]
-    return widths
+    if not (block := matmul.quantized):
+        return widths
+    parts = [
+        width for width in widths if block in (2 * width, 4 * width, 8 * width) and not matmul.columns % block
+    ]
+    if block >= matmul.columns:
+        return parts + [width for width in widths if width >= matmul.columns][:1]
+    return parts + [width for width in widths if width % block == 0 == block % 8]
 
 
 def _tilings(matmul: Matmul, target: Target) -> Iterator[Tiling]:
@@ -157,6 +167,11 @@ def _tilings(matmul: Matmul, target: Target) -> Iterator[Tiling]:
         if is_too_big or (teams > 1 and not is_large):
             continue
         if _spare_registers(matmul, tiling, early_operands=not parts) < 0:
+            continue
+        if shares_peaks(matmul, tiling):
+            tiling = replace(tiling, abreast=matmul.quantized // width)
+            if tiling.abreast == 2 or tiles <= LARGE_CLUSTERS_FILL * target.multiprocessors:
+                yield from (tiling, replace(tiling, resident=False))
             continue
         yield from (tiling, streamed := replace(tiling, resident=False))
         if is_large:  # clusters take longer to start
@@ -181,10 +196,11 @@ def _fitted(matmul: Matmul, tiling: Tiling, target: Target) -> Tiling | None:
     tiles = ceil_div(rows, down)
     stage = (tiling.height + (0 if tiling.resident else tiling.width)) * depth
     table = wgmma.table_bytes(matmul.fixed_bytes, tiling.width, run(matmul, tiling))
-    fixed = round_up(count * tiling.width * depth * tiling.resident + table + BARRIER_BYTES, 1024)
+    mail = 8 * tiling.consumers * (64 * tiling.abreast + 16) * shares_peaks(matmul, tiling)
+    fixed = round_up(count * tiling.width * depth * tiling.resident + table + mail + BARRIER_BYTES, 1024)
     wanted = min(count * tiles, MOST_STAGES)
     in_use = span(matmul, tiling) * (1 + ceil_div(max(tiling.parts - 1, 0), tiling.slabs))
-    least = min(count * tiles, max(3, in_use + 1))
+    least = min(count * tiles, max(3, in_use + 1) if tiling.slabs * tiling.parts > 1 else 3)
     # A block with one tile leaves half the memory, if it can, so that the next kernel can start beside it.
     half = target.shared_memory // 2 - 1024
     fits_in_half = tiles == 1 and fixed + max(least, min(wanted, 4)) * stage <= half
@@ -206,7 +222,7 @@ def cycles(matmul: Matmul, tiling: Tiling, target: Target) -> float:
     rate = min(L2_BYTES_A_CYCLE * max(target.multiprocessors / blocks, 1), MOST_BYTES_A_CYCLE)
     loading = (height / tiling.abreast + weights / tiling.stacked) * terms / rate
     results = height * width * (matmul.itemsize + matmul.varying_bytes)
-    slices, ahead = terms // tiling.depth, max(tiling.stages - span(matmul, tiling), 1)
+    slices, ahead = terms // tiling.depth, max(tiling.stages - 1, 1)
     waiting = LOAD_LATENCY * slices / ahead if tiling.stages < slices * tiles else 0
 
     each = tiling.slabs * width / 2  # results for a thread
@@ -218,6 +234,7 @@ def cycles(matmul: Matmul, tiling: Tiling, target: Target) -> float:
         drains = count / unrolled(matmul, tiling) * (cuts(matmul, tiling) if tiling.parts == 1 else 1)
         products += exposed + WGMMA_LATENCY * drains / tiling.groups
     ending = epilogue * tiling.groups + results / rate + TILE_LATENCY
+    ending += EXCHANGE_LATENCY * tiling.slabs * shares_peaks(matmul, tiling)
     tile = products + ending
     if tiling.teams > 1:
         arithmetic = sorted((products, epilogue))

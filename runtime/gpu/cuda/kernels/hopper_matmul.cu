@@ -13,6 +13,8 @@
 // A stage is DEPTH bytes of each row of a tile. Weights are RESIDENT in shared memory, or else come with
 // each stage. Blocks may form a cluster: ABREAST of them share their rows, or STACKED ones their weights.
 // Each then loads a part of what they share, and multicasts it. The weights lie as [slice, column, DEPTH].
+// Blocks that are abreast may also SHARE_PEAKS, where a block of the result's scales is as wide as all of them.
+#include "cluster_peaks.cuh"
 #include "tile_scales.cuh"
 
 constexpr int CONSUMERS = TEAMS * GROUPS, HEIGHT = GROUPS * SLABS * 64, RUNS = WIDTH / (4 * RUN);
@@ -26,6 +28,7 @@ struct Shared {
     alignas(1024) u8 rows[STAGES][HEIGHT * DEPTH];
     alignas(1024) u8 weights[RESIDENT ? SLICES : STAGES][SLICE_BYTES];
     FixedTable<Formula, RUN, WIDTH, CHANNELS> fixed;
+    Either<SHARE_PEAKS, Mailbox<ABREAST>[4 * CONSUMERS][2], u8> mail;
     Barrier full[STAGES], empty[STAGES], turn[CONSUMERS], weights_full;
 };
 static_assert(sizeof(Shared) <= SHARED);
@@ -143,8 +146,10 @@ DEVICE void sum_in_parts(
     const Args& args, Shared& shared, Ring<STAGES> ring, u32 first, int team, int group, BlockScales& blocks,
     float (&totals)[SLABS][WIDTH / 2]) {
     constexpr int A_STEP = CUTS * SLABS, UNITS = UNROLLED * A_STEP, SETS = maximum(PARTS, 1);
+    constexpr bool IN_ORDER = A_STEP * SETS == 1;  // so a stage is done with once the next is under way
     Sum parts[SETS][WIDTH / 2];
     Ring<STAGES> oldest = ring;
+    const auto release_oldest = [&] { release(shared, oldest.stage), oldest.advance(); };
 #pragma unroll 1
     for (int step = 0; step < STEPS; step += UNROLLED) {
         UNROLL for (int unit = 0; unit < UNITS + SETS - 1; unit++) {
@@ -155,6 +160,7 @@ DEVICE void sum_in_parts(
                     if (unit % A_STEP == 0) shared.full[next.stage].wait(next.parity);
                     multiply<1>(shared, next.stage, (step + unit / A_STEP) * SPAN + i, unit / SLABS % CUTS,
                                 group * SLABS + unit % SLABS, &parts[unit % SETS], i);
+                    if (IN_ORDER && i) wgmma_wait<1>(), release_oldest();
                 }
                 if (STAGGERED && threadIdx.x % 32 == 0) shared.turn[(group + 1) % GROUPS].arrive();
                 if (unit % A_STEP == A_STEP - 1) ring = next;
@@ -164,8 +170,7 @@ DEVICE void sum_in_parts(
             if (done < 0) continue;
             wgmma_wait_for_all_but<8>(minimum(minimum(SETS - 1, UNITS - 1 - done) * SPAN, 7));
             pin(parts[done % SETS]);
-            UNROLL for (int i = 0; i < SPAN * (done % A_STEP == A_STEP - 1); i++)
-                release(shared, oldest.stage), oldest.advance();
+            UNROLL for (int i = 0; i < (IN_ORDER ? 1 : SPAN) && done % A_STEP == A_STEP - 1; i++) release_oldest();
             UNROLL for (int i = 0; i < WIDTH / 2; i++) {
                 const float scale = blocks.scales[slot][2 * slab + i / 2 % 2];
                 totals[slab][i] = fmaf(parts[done % SETS][i], scale, totals[slab][i]);
@@ -173,6 +178,17 @@ DEVICE void sum_in_parts(
             pin(totals[slab]);
             if (UNROLLED < STEPS) blocks.load(args, slot, slab, step + UNROLLED + slot);
         }
+    }
+}
+
+template <class Mail> DEVICE auto peak_exchange(Mail& mail, u32 number) {
+    if constexpr (SHARE_PEAKS) return ClusterPeaks<ABREAST>{mail[threadIdx.x / 32], number};
+    else return OwnPeaks();
+}
+
+template <class Mail> DEVICE void open_mailboxes(Mail& mail) {
+    if constexpr (SHARE_PEAKS) {
+        if (threadIdx.x < 8 * CONSUMERS) mail[threadIdx.x / 2][threadIdx.x % 2].full.init(1);
     }
 }
 
@@ -217,7 +233,8 @@ DEVICE void consume(const Args& args, Shared& shared, int tiles, int team, int g
         if constexpr (QUANTIZED_RUNS) {
             UNROLL for (int r = 0; r < 2 * SLABS; r += 2)
                 quantize_rows<Formula, Bytes, Peaks, QUANTIZED_RUNS>(
-                    args, rows + r, channel, sums[r / 2], shared.fixed, varying + r);
+                    args, rows + r, channel, sums[r / 2], shared.fixed, varying + r,
+                    peak_exchange(shared.mail, n / TEAMS * SLABS + r / 2));
         } else {
             UNROLL for (int i = 0; i < RUNS; i++) {
                 const auto fixed = shared.fixed.entries[4 * i + t];
@@ -251,6 +268,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_mat
             else tma_prefetch_bulk(from, SLICE_BYTES);
         }
     }
+    open_mailboxes(shared.mail);
     if constexpr (CLUSTER > 1) sync_cluster();
     else __syncthreads();
     if (warp >= 4 * CONSUMERS) {

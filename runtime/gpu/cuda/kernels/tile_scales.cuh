@@ -1,15 +1,24 @@
 // An epilogue that quantizes each block of a row on a scale from its own peak, with the values still in registers.
 //
 // It stands for three steps: the product's formula F, `BlockScales` into Peaks, and `Rescale` into Bytes. A block
-// is GROUP runs in each of the four lanes that share a row.
+// is GROUP runs in each of the four lanes that share a row, in each of the SHARERS warps that hold a part of it.
 #pragma once
 #include "scales.cuh"
 #include "tiles.cuh"
 
+// Stands for the exchange of peaks where one warp holds the whole block.
+struct OwnPeaks {
+    static constexpr int SHARERS = 1;
+    DEVICE void operator()(float (&)[2]) const {}
+};
+
 // For the two rows that a thread has in one slab. `channel` is its first, and `varying` has each row's runs.
-template <class F, class Bytes, class Peaks, int GROUP, class S, class Table, class Varying>
+// `share` makes this warp's peaks those of the whole block.
+template <class F, class Bytes, class Peaks, int GROUP, class S, class Table, class Varying, class Share = OwnPeaks>
 DEVICE void quantize_rows(
-    const Args& args, Row* rows, int channel, const S (&sums)[WIDTH / 2], const Table& table, const Varying* varying) {
+    const Args& args, Row* rows, int channel, const S (&sums)[WIDTH / 2], const Table& table, const Varying* varying,
+    Share share = {}) {
+    constexpr int BLOCK = Share::SHARERS * GROUP * 4 * RUN;
     const int t = threadIdx.x % 4;
     UNROLL for (int first = 0; first < WIDTH / (4 * RUN); first += GROUP) {
         float values[2][GROUP][RUN], peaks[2] = {};
@@ -27,6 +36,7 @@ DEVICE void quantize_rows(
         UNROLL for (int lanes = 1; lanes < 4; lanes *= 2) {
             UNROLL for (int r = 0; r < 2; r++) peaks[r] = op_max(peaks[r], __shfl_xor_sync(~0u, peaks[r], lanes));
         }
+        share(peaks);
         const int start = channel + first * 4 * RUN;
         UNROLL for (int r = 0; r < 2; r++) {
             const float scale[1] = {scale_of_peak(peaks[r])}, inverse = inverse_of_scale(scale[0]);
@@ -35,8 +45,8 @@ DEVICE void quantize_rows(
                 const int count = rows[r].seek<RUN, WIDTH, STORED_CHANNELS>(args, start + i * 4 * RUN);
                 Bytes::store(args, rows[r].at, Pack<i8, RUN>::of(values[r][i]), count);
             }
-            const bool stores = rows[r].seek<RUN, WIDTH, CHANNELS>(args, start) && t == 0;
-            rows[r].at[Rows::COUNT] = start / (GROUP * 4 * RUN);
+            const bool stores = rows[r].seek<RUN, WIDTH, CHANNELS>(args, start) && start % BLOCK == 0;
+            rows[r].at[Rows::COUNT] = start / BLOCK;
             Peaks::store(args, rows[r].at, Pack<f32, 1>::of(scale), stores);
         }
     }
