@@ -58,6 +58,7 @@ FUSED = {
         "9, 72", 72, "rms_norm(x, g) |> requantize(scale=0.05) |> gelu |> requantize(scale=0.02)"
     ),
     "channels": normed("9, 20, 3, 5", 20, "layer_norm(x, g, b, axis=1) |> add(x)"),
+    "to f8": normed("9, 72", 72, "layer_norm(x, g, b) |> cast(f16) |> requantize(scale=0.0078125, dtype=f8)"),
     "masked": """input x: f16[9, 72]; input real: bool[9, 1]; param g: f32[72]; param b: f32[72]
         output y = where(real, layer_norm(x, g, b), 0)""",
     "bytes": """input x: i8[9, 100](scale=0.1, zero_point=3); input g: f16[100]; input gate: f32[9, 1]

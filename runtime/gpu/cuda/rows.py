@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from opgraph.sizes import ceil_div
-from opgraph.steps import BlockScales, Norm, Rescale
+from opgraph.steps import BlockScales, Instruction, Norm, Rescale
 from opgraph.steps.rows import RUN, SLOTS
 from opgraph.types import FLOATS, SCALABLE
 from runtime.gpu.cuda.norms import float_bits, power_of_two_from
@@ -137,6 +137,14 @@ def rows(problems: Sequence[Problem], axis: int, tiling: Tiling) -> list[Launch]
     return [writer.launch()]
 
 
+def _without_exact_division(line: Instruction) -> Instruction:
+    """The scales of f8 are powers of two, whose reciprocals give the same bits in a tenth of the time."""
+    divisor = line.args[-1]
+    if line.op != "div" or isinstance(divisor, str) or math.frexp(divisor)[0] != 0.5:
+        return line
+    return Instruction("mul", (line.args[0], 1 / divisor)) if 2.0**-126 <= divisor <= 2.0**126 else line
+
+
 class _Writer:
     """Writes the function `steps` of rows.cu, whose lines come in four parts."""
 
@@ -174,7 +182,8 @@ class _Writer:
                 s = f"template rescaled<{int(head.divides)}>({read[0]}, {read[1]})"
             else:
                 s = "no_head()"
-            in_registers = replace(problem, operands=(_OPERAND,) * len(problem.operands))
+            step = replace(step, formula=tuple(map(_without_exact_division, step.formula)))
+            in_registers = replace(problem, step=step, operands=(_OPERAND,) * len(problem.operands))
             self.source.formula(in_registers, f"Formula{index}", stored=False, in_registers=_OPERAND)
             self.body.append(f"const auto s{index} = row.{s};")
             if problem.statistics:
