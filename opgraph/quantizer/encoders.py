@@ -15,7 +15,7 @@ Scaling: TypeAlias = Literal["tensor", "heads", "channels", "rows", "blocks"]
 DYNAMIC = ("rows", "blocks")
 # Any other function may magnify a rounding of its operand, as the sine of a position does.
 _LINEAR = ("add", "sub", "mul", "div", "bias", "where")
-BLOCK = 128  # channels: the width of a tile of the product that makes them
+BLOCK = 256  # channels: the widest tile of the product that makes them
 
 
 def with_role(role: Role) -> tuple[str, ...]:

@@ -40,7 +40,7 @@ def test_a_product_with_block_scales_joins_no_span_after_it():
     "body",
     [
         matmul_cases.quantizing("4, 197", 128, 512) + "\noutput z = relu(floats)",
-        matmul_cases.quantizing("4, 197", 128, 512, block=""),
+        matmul_cases.quantizing("4, 197", 128, 520, block=""),
     ],
     ids=["another step reads the floats", "no tile holds a row"],
 )

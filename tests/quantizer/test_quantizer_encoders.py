@@ -164,7 +164,7 @@ def test_a_hidden_value_has_block_scales_only_where_a_static_one_does_harm():
     loud = np.where(np.arange(HIDDEN) == 0, 300, 1)
     graph = bound(POST_NORM, up=lambda w: w * loud[:, None], down=lambda w: w / loud)
     result = quantized(graph)
-    assert roundings(result, "dynamic_quantize")["m.smoothed"] == {"block": 128}
+    assert roundings(result, "dynamic_quantize")["m.smoothed"] == {"block": 256}
     assert snr(result, graph) > 27
 
 

@@ -116,6 +116,7 @@ def _described(problem: Problem, quantized: Quantized | None) -> Matmul:
         itemsize=1 if quantized else problem.result.itemsize,
         fixed_bytes=wgmma.operand_bytes(problem)[0],
         varying_bytes=sum(view.itemsize for view in residuals),
+        row_values=sum(view.varies_by_row for view in problem.operands) - len(residuals),
         instructions=sum(lengths) + len(problem.operands) + (5 if quantized else 2),
     )
 
@@ -190,7 +191,7 @@ def _describe_tiling(source: KernelSource, matmul: Matmul, tiling: Tiling) -> No
         ABREAST=tiling.abreast,
         STACKED=tiling.stacked,
         SHARE_PEAKS=tilings.shares_peaks(matmul, tiling),
-        STAGGERED=tiling.staggered,
+        STAGGERED=tilings.is_staggered(matmul, tiling),
         RESIDENT=tiling.resident,
         DEPTH=tiling.depth,
         SPAN=tilings.span(matmul, tiling),

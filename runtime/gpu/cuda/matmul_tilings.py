@@ -31,7 +31,7 @@ MEMORY_BYTES_A_CYCLE = 1440  # for the whole card
 LOAD_LATENCY = 1000
 WGMMA_LATENCY = 140
 TILE_LATENCY = 160
-EXCHANGE_LATENCY = 700  # of peaks, in a cluster
+EXCHANGE_LATENCY = 450  # of peaks, in a cluster
 CONTENTION = 0.7  # the share of the epilogue's time that is lost even where it overlaps products
 START = 2200
 SHARPNESS = 4  # of the norm that stands for the largest of several limits
@@ -50,6 +50,7 @@ class Matmul:
     itemsize: int  # of the result
     fixed_bytes: int  # for each result, of the operands that vary by column alone
     varying_bytes: int  # likewise, of those that vary both ways
+    row_values: int  # the operands that vary by row alone
     instructions: int  # for each result
 
 
@@ -66,7 +67,6 @@ class Tiling:
     resident: bool
     abreast: int = 1
     stacked: int = 1
-    staggered: bool = False
     stages: int = 0
     shared: int = 0
     down: int = 0  # how many blocks, or pairs that share weights, divide the rows
@@ -82,7 +82,6 @@ class Tiling:
     def __str__(self) -> str:
         words = [f"{self.height}x{self.width}x{self.depth}", f"{self.teams}x{self.groups} warpgroups"]
         words += [f"{self.parts} partial sums"] * (self.parts > 1)
-        words += ["staggered"] * self.staggered
         words += ["resident" if self.resident else "streamed"]
         words += [f"{self.abreast} share rows"] * (self.abreast > 1)
         return ", ".join(words + [f"{self.stacked} share weights"] * (self.stacked > 1))
@@ -120,6 +119,12 @@ def shares_peaks(matmul: Matmul, tiling: Tiling) -> bool:
     return min(matmul.quantized, matmul.columns) > tiling.width
 
 
+def is_staggered(matmul: Matmul, tiling: Tiling) -> bool:
+    """Whether two groups take the blocks in turns. Left alone, they would both scale their sums at once."""
+    is_simple = (tiling.groups, tiling.slabs, tiling.parts) == (2, 1, 1)
+    return is_simple and 1 < span(matmul, tiling) < tiling.stages - 1
+
+
 def has_early_operands(matmul: Matmul, tiling: Tiling) -> bool:
     """Whether a residual is loaded before the products, rather than after them."""
     return not tiling.parts or _spare_registers(matmul, tiling, early_operands=True) >= SPARE_REGISTERS // 2
@@ -130,6 +135,7 @@ def _spare_registers(matmul: Matmul, tiling: Tiling, *, early_operands: bool) ->
     sums = tiling.slabs * tiling.width // 2
     operands, parts = sums * matmul.varying_bytes // 4, tiling.parts * tiling.width // 2
     parts += 2 * tiling.slabs * unrolled(matmul, tiling) - 16 if matmul.block else 0
+    operands += 4 * tiling.slabs * matmul.row_values
     operands += 16 * bool(matmul.quantized)  # a block's values wait for its peak, in the place of its sums
     held = operands + parts if early_operands else max(operands, parts)
     return wgmma.REGISTERS[tiling.consumers] - SPARE_REGISTERS - sums - held
@@ -208,6 +214,8 @@ def _fitted(matmul: Matmul, tiling: Tiling, target: Target) -> Tiling | None:
     stages = min((limit - fixed) // stage, wanted)
     if stages < least or tiles < tiling.teams:
         return None
+    if stages < min(wanted, 4) and depth == 128 and tiling.resident and not tiling.parts:
+        return _fitted(matmul, replace(tiling, depth=64), target)  # more of the little room is then in flight
     return replace(tiling, stages=stages, shared=round_up(fixed + stages * stage, 1024), down=down)
 
 
@@ -234,12 +242,12 @@ def cycles(matmul: Matmul, tiling: Tiling, target: Target) -> float:
         drains = count / unrolled(matmul, tiling) * (cuts(matmul, tiling) if tiling.parts == 1 else 1)
         products += exposed + WGMMA_LATENCY * drains / tiling.groups
     ending = epilogue * tiling.groups + results / rate + TILE_LATENCY
-    ending += EXCHANGE_LATENCY * tiling.slabs * shares_peaks(matmul, tiling)
     tile = products + ending
     if tiling.teams > 1:
         arithmetic = sorted((products, epilogue))
         shared_unit = arithmetic[1] + CONTENTION * arithmetic[0]
         tile = _busiest(shared_unit, loading + results / rate, tile / tiling.teams)
+    tile += EXCHANGE_LATENCY * tiling.slabs * shares_peaks(matmul, tiling)
     start = START + width * terms * tiling.resident * (tiling.shared > target.shared_memory // 2) / rate
     whole = (tile * tiles + start + ending * (tiling.teams > 1)) * ceil_div(blocks, target.multiprocessors)
     moved = matmul.rows * (matmul.terms + matmul.columns * (matmul.itemsize + matmul.varying_bytes))

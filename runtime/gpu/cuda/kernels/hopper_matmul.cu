@@ -142,6 +142,7 @@ struct BlockScales {
 // For block scales, where a step is one block, and for f8, where it is CUTS short sums. Each slab's sum goes to one
 // of PARTS sets of accumulators, and is added to its total while the tensor cores fill the other sets, or serve the
 // other warpgroups. None is in flight where the loop turns, or the assembler would make every wgmma wait.
+// STAGGERED groups start their sums in turns. `first` counts the sums of this block's earlier tiles.
 DEVICE void sum_in_parts(
     const Args& args, Shared& shared, Ring<STAGES> ring, u32 first, int team, int group, BlockScales& blocks,
     float (&totals)[SLABS][WIDTH / 2]) {
