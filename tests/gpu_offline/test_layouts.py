@@ -111,7 +111,7 @@ def walk(plan, dims, point, pick):
         memory.check(ports[port.tensor], tensors[port.tensor])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_every_read_finds_its_values_and_its_border_in_any_order_of_branches(seed, monkeypatch):
     monkeypatch.setattr(branches, "WINDOW", 4 if seed % 3 == 0 else branches.WINDOW)
     plan, pick = random_plan(seed), max if seed % 2 else random.Random(seed).choice

@@ -21,7 +21,7 @@ from runtime.gpu.problem.views import View, allocate, common_shape, merged_axes,
 
 WARP, SECTOR = 32, 32  # threads, and bytes
 ENOUGH_THREADS = 1 << 17  # to fill a GPU, so that each may as well take several rows
-MOST_REPEATS = 2
+REPEATS = 2
 THREAD_BYTES = 64  # that a thread loads of one operand, at most
 
 
@@ -47,9 +47,8 @@ def _on_fewest_axes(problem: Problem) -> Problem:
     shape = [size for size, _ in axes]
     result, *operands = (view.strided(shape, [s[i] for _, s in axes]) for i, view in enumerate(views))
     if views[0].margins and views[0].shape[-1] == shape[-1] and views[0].strides[-1] == result.strides[-1]:
-        result = replace(
-            result, margins=(*[(0, 0)] * (len(shape) - 1), views[0].margins[-1]), fill=views[0].fill
-        )
+        margins = (*[(0, 0)] * (len(shape) - 1), views[0].margins[-1])
+        result = replace(result, margins=margins, fill=views[0].fill)
     return replace(problem, result=result, operands=tuple(operands))
 
 
@@ -75,30 +74,19 @@ def _walk(problem: Problem, column: int, longest_run: int) -> Launch:
     crossing = [v.strides.index(1) for v in whole if 1 in v.strides and v.strides[column] != 1]
     row = crossing[0] if crossing else others[-1]
     # Axes on which some tensor stays within its sectors are walked before the rows, while L1 has them.
-    near = [
-        a
-        for a in others
-        if a != row and any(0 < magnitude(v.strides[a]) * v.itemsize < SECTOR for v in whole)
-    ]
-    far = [axis for axis in others if axis != row and axis not in near]
+    least = {
+        a: min(magnitude(v.strides[a]) * v.itemsize or SECTOR for v in whole) for a in others if a != row
+    }
+    near, far = [a for a in least if least[a] < SECTOR], [a for a in least if least[a] >= SECTOR]
     order = [*far, row, *near, column]
     result = with_spare(result.permuted(order), written=True)
-    operands = [with_spare(v.permuted(order)) for v in problem.operands]
-    loaded = [view for view in operands if not view.is_constant]
-    is_one_ragged_row = (
-        shape[row] == 1 and move_bytes(result) < 16
-    )  # short runs would be all that a thread has
-    run = min((run_of if is_one_ragged_row else coalesced_run)(result, *loaded), longest_run)
-    if result.strides[-1] != 1:
-        run = min(run, max(max(move_bytes(view), 4) // view.itemsize for view in (result, *loaded)))
-    lanes, runs = _warp_shape(
-        shape[row], ceil_div(shape[column], run), run, whole if crossing else [], column
-    )
-    repeats = max(min(MOST_REPEATS, THREAD_BYTES // run // max(view.itemsize for view in whole)), 1)
-    while repeats > 1 and (
-        upper(result.size) < ENOUGH_THREADS * run * repeats or upper(shape[row]) <= lanes * (repeats - 1)
-    ):
-        repeats //= 2
+    operands = [with_spare(view.permuted(order)) for view in problem.operands]
+    run = min(_run(result, [view for view in operands if not view.is_constant], shape[row]), longest_run)
+    crossed = whole if crossing else []
+    lanes, runs = _warp_shape(shape[row], ceil_div(shape[column], run), run, crossed, column)
+    is_large = upper(result.size) >= ENOUGH_THREADS * run * REPEATS and upper(shape[row]) > lanes
+    has_registers = REPEATS * run * max(view.itemsize for view in whole) <= THREAD_BYTES
+    repeats = REPEATS if is_large and has_registers else 1
     tiles, groups = ceil_div(shape[row], lanes * repeats), ceil_div(shape[column], run * runs)
     work = (*(shape[a] for a in far), tiles, *(shape[a] for a in near), groups, lanes, runs)
     is_copy = bool(operands) and shuffle.is_copy(problem, operands[0])
@@ -109,6 +97,16 @@ def _walk(problem: Problem, column: int, longest_run: int) -> Launch:
     outputs = replace(problem, result=result, operands=tuple(operands))
     source.formula(outputs, is_fixed=lambda view: view.strides[len(far)] == 0)
     return source.launch_threads(math.prod(work))
+
+
+def _run(result: View, loaded: Sequence[View], rows: int) -> int:
+    """How many columns a thread takes."""
+    if result.strides[-1] != 1:  # one load of the tensor that is adjacent along them
+        widest = max(max(move_bytes(view), 4) // view.itemsize for view in (result, *loaded))
+        return min(run_of(result, *loaded), widest)
+    if rows == 1 and move_bytes(result) < 16:  # a short run would be all that the thread has
+        return run_of(result, *loaded)
+    return coalesced_run(result, *loaded)
 
 
 def _warp_shape(rows: int, runs: int, run: int, crossed: Sequence[View], column: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from opgraph.sizes import ceil_div
-from runtime.gpu.cuda.runs import move_bytes, with_spare
+from runtime.gpu.cuda.runs import coalesced_run, with_spare
 from runtime.gpu.cuda.source import THREADS, KernelSource, run_of
 from runtime.gpu.problem.candidates import Launch, Problem
 from runtime.gpu.problem.moves import Shuffle
@@ -112,7 +112,32 @@ def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer:
         padded = with_spare(problem.result, written=True).shape[-1]
         result = result.strided((*result.shape[:-1], padded), result.strides)
 
-    source, places, cell = KernelSource("shuffle"), [], 0
+    source = KernelSource("shuffle")
+    places, cell = _declare_sources(source, sources, rank)
+    run = min(coalesced_run(result), LONGEST_RUN)
+    stored = result.shape[-1]  # with the padding, since a sector that is partly written must first be read
+    pieces = (*result.shape[rank:-1], ceil_div(stored, run))
+    table = places[picks].reshape(-1, columns).astype(np.int32)
+    table = np.pad(table, ((0, 0), (0, pieces[-1] * run - columns)), "edge").reshape(-1, run)
+    name = f"places {table.shape} {hashlib.sha256(table.tobytes()).hexdigest()}"
+    source.tensor("Places", constant(name, "i32", table.shape, lambda: table))
+
+    # Each thread has its own run of a cell, and takes it from every `down`-th cell.
+    across = ceil_div(len(table), ceil_div(len(table), 2 * THREADS))
+    threads = round_up(across * max(THREADS // across, 1), 32)
+    count, down = math.prod(shape), threads // min(len(table), threads)
+    most = max(min(BLOCK_BYTES * (2 if operands else 1) // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
+    per_block = most // down * down or most
+    source.define(RUN=run, PIECES=len(table), COLUMNS=columns, STORED=stored, CELL=cell, CELLS=per_block)
+    source.define(COPY=is_copy(problem, sources[0]))
+    source.sizes(Outer=shape, Inner=pieces)
+    source.formula(replace(problem, result=result, operands=tuple(map(with_spare, operands))))
+    return source.launch(ceil_div(count, per_block), threads, largest=upper(count) + per_block + threads)
+
+
+def _declare_sources(source: KernelSource, sources: Sequence[View], rank: int) -> tuple[np.ndarray, int]:
+    """Gives the byte at which each of their elements lies in a cell, and the cell's size."""
+    places, cell = [], 0
     for number, view in enumerate(sources):
         run = run_of(view)
         pieces = (*view.shape[rank:-1], ceil_div(view.shape[-1], run))
@@ -124,30 +149,9 @@ def _launch(problem: Problem, sources: Sequence[View], picks: np.ndarray, outer:
         numbers = f"RUN = {run}, PIECES = {math.prod(pieces)}, COLUMNS = {view.shape[-1]}, PLACE = {cell}"
         source.lines.append(f"static constexpr int {numbers}; }};")
         cell += round_up(math.prod(pieces) * run * view.itemsize, 16)
-    cell |= 16  # an odd number of runs, so that cells start in different banks
     source.lines += [
         "template <class...> struct Types {};",
         f"using Sources = Types<{', '.join(f'Source{number}' for number in range(len(sources)))}>;",
         "using Picked = Source0::X;",
     ]
-
-    run = min(run_of(result), LONGEST_RUN, max(max(move_bytes(result), 4) // result.itemsize, 1))
-    stored = result.shape[-1]  # with the padding, since a sector that is partly written must first be read
-    pieces = (*result.shape[rank:-1], ceil_div(stored, run))
-    table = np.concatenate(places)[picks].reshape(-1, columns).astype(np.int32)
-    table = np.pad(table, ((0, 0), (0, pieces[-1] * run - columns)), "edge").reshape(-1, run)
-    name = f"places {table.shape} {hashlib.sha256(table.tobytes()).hexdigest()}"
-    source.tensor("Places", constant(name, "i32", table.shape, lambda: table))
-
-    across = ceil_div(
-        len(table), ceil_div(len(table), 2 * THREADS)
-    )  # threads, each with its own run of a cell
-    threads = round_up(across * max(THREADS // across, 1), 32)
-    count, down = math.prod(shape), threads // min(len(table), threads)
-    most = max(min(BLOCK_BYTES * (2 if operands else 1) // cell, max(upper(count) // ENOUGH_BLOCKS, down)), 1)
-    per_block = most // down * down or most
-    source.define(RUN=run, PIECES=len(table), COLUMNS=columns, STORED=stored, CELL=cell, CELLS=per_block)
-    source.define(COPY=is_copy(problem, sources[0]))
-    source.sizes(Outer=shape, Inner=pieces)
-    source.formula(replace(problem, result=result, operands=tuple(map(with_spare, operands))))
-    return source.launch(ceil_div(count, per_block), threads, largest=upper(count) + per_block + threads)
+    return np.concatenate(places), cell | 16  # an odd number of runs, so that cells start in different banks

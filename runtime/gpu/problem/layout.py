@@ -308,10 +308,10 @@ class _Layout:
     def _suits(self, maker: Step, view: View) -> bool:
         """Whether a step and its readers would be as fast on `view` as on memory of their own."""
         head, name = maker.head, maker.result
-        if isinstance(head, Reshape) and not view.reshaped(
-            common_shape(view.shape, self.shapes[maker.sources[0]])
-        ):
-            return False
+        if isinstance(head, Reshape):
+            common = common_shape(view.shape, self.shapes[maker.sources[0]])
+            if not view.reshaped(common):
+                return False
         readers = [step.head for step in self.readers[name] if name in step.sources]
         is_only_walked = all(isinstance(reader, Move) for reader in readers)
         if is_only_walked and isinstance(head, Reshape | None):
