@@ -24,7 +24,7 @@ from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
 from runtime.gpu.problem.varying import varies
 from runtime.gpu.problem.views import View, allocate, channels_last, repacked, round_up, row_major
 
-MAX_TILINGS = 3
+_MAX_TILINGS = 2
 _LOOKUP_INSTRUCTIONS = 4
 
 
@@ -107,7 +107,9 @@ def ranked(expand: Problem | None, conv: Problem, target: Target) -> list[Tiling
         shape = replace(
             shape, pieces=ceil_div(expand.sources[0].shape[1], 16), expand_cost=_instructions(expand)
         )
-    return tilings(replace(shape, has_fixed_width=not varies(x.shape[2])), target)[:MAX_TILINGS]
+    return tilings(replace(shape, has_fixed_width=not varies(x.shape[2])), target)[
+        : _MAX_TILINGS + bool(expand)
+    ]
 
 
 def _instructions(problem: Problem) -> int:

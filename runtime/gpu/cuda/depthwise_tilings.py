@@ -17,10 +17,19 @@ _REGISTERS, _MAX_THREADS = 1 << 16, 2048  # of a multiprocessor
 _MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS = 120, 104
 _WIDTHS = (16, 32, 48, 64, 80, 96, 128)
 _SPARE_REGISTERS = 36  # of a thread, for addresses and the formula
-_SETUP_INSTRUCTIONS = 130  # of a warp
-_BLOCK_CYCLES = 2500  # that a block spends waiting for memory and at barriers
-_LONE_WARP_CYCLES = 2.2  # for each instruction, where no other warp fills its stalls
-_BYTES_PER_CYCLE = 24  # between one multiprocessor and L2
+# The model's constants are fitted to timings on an H100.
+_SETUP_INSTRUCTIONS, _STRIP_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _TURN_INSTRUCTIONS = (
+    220,
+    100,
+    120,
+    65,
+)  # of a warp
+_PIECE_INSTRUCTIONS, _PRODUCT_INSTRUCTIONS = 2, 1.27  # what tensor cores and dp4a count for
+_UNEVEN_WARPS = 1.08  # the cost of a block whose warps do not divide among the four schedulers
+_BLOCK_CYCLES, _LATE_TAPS_CYCLES = 2600, 200  # that a block spends waiting for memory and at barriers
+_LONE_WARP_CYCLES = 1.1  # for each instruction, where no other warp fills its stalls
+_BYTES_PER_CYCLE = 23  # between one multiprocessor and L2
+_RUN_BYTES = 38  # what a pixel's run of channels costs beyond its length
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,13 @@ class Strip:
         """How many dp4a a row of the window takes, for all the columns of one channel."""
         taps = itertools.product(range(self.columns), range(self.across.taps))
         return len({(column, self.pixel(column, tap) // 4) for column, tap in taps})
+
+    def instructions(self, shape: Shape) -> float:
+        loading = shape.down.span(self.rows) * (self.loads + self.words * self.run * (not self.taps_skew))
+        summing = self.run * shape.down.taps * self.products * _PRODUCT_INSTRUCTIONS
+        return (
+            _STRIP_INSTRUCTIONS + loading + self.rows * (summing + self.columns * (1 + self.run * shape.cost))
+        )
 
 
 @dataclass(frozen=True)
@@ -187,32 +203,31 @@ class Tiling:
         room = min(_REGISTERS // (32 * round_up(self.warps, 4)) // 2, 255)
         return self.blocks <= 2 * target.multiprocessors and self.registers(eager=True) <= room
 
-    def cycles(self, target: Target) -> float:
-        shape, strip, threads = self.shape, self.strip, 32 * self.warps
-        bands = ceil_div(shape.down.outputs, self.tile[0])
-        rows = min(
-            self.held[0],
-            (shape.down.size + (bands - 1) * (self.held[0] - self.tile[0] * shape.down.stride)) / bands,
-        )
-        quads = math.ceil(max(rows, 1) * self.images * len(self.made))
-        if shape.pieces:
-            parts = self.width // (16 * self.filter_tiles)
-            fills, fill = (
-                ceil_div(quads, 4) * parts,
-                22 + self.filter_tiles * (8 * shape.expand_cost + 3 * shape.pieces + 4),
+    def _quads(self) -> int:
+        """How many a block makes, on average."""
+        down, held = self.shape.down, self.held[0]
+        bands = ceil_div(down.outputs, self.tile[0])
+        rows = (down.size + (bands - 1) * (held - self.tile[0] * down.stride)) / bands
+        return math.ceil(min(max(rows, 1), held) * self.images * len(self.made))
+
+    def _filling(self, quads: int) -> tuple[int, float, int]:
+        """The turns that warps take to make the tile, the instructions of one, and the bytes read."""
+        pieces, tiles = self.shape.pieces, self.filter_tiles
+        if not pieces:
+            return (
+                ceil_div(quads * self.width, 256),
+                _LOAD_INSTRUCTIONS,
+                4 * quads * (self.width + _RUN_BYTES),
             )
-            moved = quads * 64 * shape.pieces + self.width * 16 * shape.pieces
-        else:
-            fills, fill = ceil_div(quads * self.width, 256), 60
-            moved = quads * 4 * max(self.width, 32)
-        results = strip.rows * strip.columns
-        per_row = strip.loads + strip.words * strip.run * (not strip.taps_skew)
-        filtering: float = 45 + shape.down.span(strip.rows) * per_row + results * (1 + strip.run * shape.cost)
-        filtering += (
-            strip.rows * strip.run * shape.down.taps * strip.products * (1 if shape.cost > 8 else 1.6)
-        )
+        each = _TURN_INSTRUCTIONS + tiles * (8 * self.shape.expand_cost + _PIECE_INSTRUCTIONS * pieces)
+        return ceil_div(quads, 4) * self.width // (16 * tiles), each, 16 * pieces * (4 * quads + self.width)
+
+    def cycles(self, target: Target) -> float:
+        shape, strip, threads, quads = self.shape, self.strip, 32 * self.warps, self._quads()
+        fills, fill, moved = self._filling(quads)
         items, lanes = self.images * self.bands * self.strips, self.width // strip.run
-        moved += items * results * max(self.width * shape.result_bytes, 48)
+        moved += items * strip.rows * strip.columns * (self.width * shape.result_bytes + _RUN_BYTES)
+        filtering = strip.instructions(shape)
         setup = (
             _SETUP_INSTRUCTIONS + shape.down.taps * strip.products + (self.shared / 16 + 40 * quads) / threads
         )
@@ -220,10 +235,12 @@ class Tiling:
         longest = setup + ceil_div(fills, self.warps) * fill + ceil_div(items, threads // lanes) * filtering
         share = self.blocks / target.multiprocessors
         turns = math.ceil(share) if share < 4 else share + 0.5
-        waiting = max(turns / self.resident(target), 1) * (_BLOCK_CYCLES + longest * _LONE_WARP_CYCLES)
-        return math.hypot(
-            turns * issued / min(4, self.warps * turns), turns * moved / _BYTES_PER_CYCLE, waiting
+        issuing = turns * issued / 4 * (_UNEVEN_WARPS if self.warps % 4 else 1)
+        latency = (
+            _BLOCK_CYCLES + longest * _LONE_WARP_CYCLES + _LATE_TAPS_CYCLES * (not self.is_eager(target))
         )
+        waiting = max(turns / self.resident(target), 1) * latency
+        return math.hypot(issuing, turns * moved / _BYTES_PER_CYCLE, waiting)
 
 
 def _filter_tiles(shape: Shape) -> int:
