@@ -188,7 +188,7 @@ def cycles(tiling: Tiling, target: Target) -> float:
     conv, (blocks, tiles) = tiling.conv, tiling.counts(target)
     depth, width, height = conv.slices * conv.depth, tiling.width, tiling.height
     varying = conv.operand_bytes[1]
-    products = height / 64 * conv.taps * depth / 32 * max(width / 2, 16 + width / 4)
+    products = height / 64 * conv.taps * conv.summed / 32 * max(width / 2, 16 + width / 4)
     rate = min(
         MOST_BYTES_A_CYCLE, BYTES_A_CYCLE * target.multiprocessors / min(blocks, target.multiprocessors)
     )

@@ -147,6 +147,7 @@ def _describe_tiling(source: KernelSource, tiling: Tiling) -> None:
     source.define(TEAMS=tiling.teams, GROUPS=tiling.groups, SLABS=tiling.slabs, ACROSS=tiling.across)
     source.define(STAGES=tiling.stages, WEIGHT_STAGES=tiling.weight_stages)
     source.define(WIDTH=tiling.width, SPAN=tiling.span, RUN=tiling.run, DEPTH=conv.depth, SLICES=conv.slices)
+    source.define(LAST_DEPTH=conv.summed - (conv.slices - 1) * conv.depth)
     source.define(REGISTERS=wgmma.REGISTERS[tiling.teams * tiling.groups])
     pitch = conv.x.shape[3] if tiling.mode == "halo" and conv.reach[1] else 0
     box = tiling.box if tiling.mode == "box" else (0, pitch)

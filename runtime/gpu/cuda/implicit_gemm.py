@@ -65,11 +65,16 @@ class Conv:
 
     @cached_property
     def depth(self) -> int:
-        return wgmma.slice_depth(self.channels)
+        return 128 if 64 < self.channels <= 128 else wgmma.slice_depth(self.channels)
 
     @cached_property
     def slices(self) -> int:
         return ceil_div(self.channels, self.depth)
+
+    @property
+    def summed(self) -> int:
+        """The bytes of a pixel that products cover. With a prologue a short last slice would save little."""
+        return round_up(self.channels, self.depth if self.prologue else 32)
 
     @cached_property
     def taps(self) -> int:

@@ -21,6 +21,7 @@ from runtime.gpu.problem.views import View, in_3d, repacked, round_up
 Triple: TypeAlias = tuple[int, ...]  # for D, H and W
 THREADS = 128
 MOST_SHARED = 48 * 1024  # so that several blocks share a multiprocessor, and some load while others multiply
+MOST_SHARED_ON_WGMMA = 75 * 1024  # a third of Hopper's
 MOST_QUADS, MOST_POOL_TAPS = 64, 27  # these loops are unrolled
 MOST_WEIGHTS = 96 * 1024  # bytes, which should stay in L1
 HELD_WORDS = 96  # of weights and sums, that a lane may keep in registers
@@ -33,6 +34,7 @@ class _Stem:
     pool: Problem | None
     width: int = 16  # how many filters a warp takes at a time
     slabs: int = 2  # and how many sixteens of outputs
+    on_wgmma: bool = False
 
     @property
     def filters(self) -> int:
@@ -69,7 +71,15 @@ class _Stem:
 
     @property
     def holds_weights(self) -> bool:
-        return self.window[0][0] == 1 and self.steps * self.width // 4 + self.width <= HELD_WORDS
+        return (
+            not self.on_wgmma
+            and self.window[0][0] == 1
+            and self.steps * self.width // 4 + self.width <= HELD_WORDS
+        )
+
+    @property
+    def most_shared(self) -> int:
+        return MOST_SHARED_ON_WGMMA if self.on_wgmma else MOST_SHARED
 
     @property
     def result(self) -> View:
@@ -87,9 +97,10 @@ class _Stem:
 
     def shared(self, tile: Triple) -> int:
         results = math.prod(self.outputs(tile)) if self.pool else 1
-        return 16 * (math.prod(self.loaded(tile)) + self.window[2][2]) + results * round_up(
+        size = 16 * (math.prod(self.loaded(tile)) + self.window[2][2]) + results * round_up(
             self.filters, self.width
         )
+        return round_up(size + 32 + self.weight_bytes * self.on_wgmma, 1024)
 
 
 def _triple(values: Sequence[int], missing: int = 1) -> Triple:
@@ -122,25 +133,27 @@ def offers(maker: Problem | None, conv: Problem, pool: Problem | None, target: T
     """`maker` is a pointwise step that only `conv` reads, and only `pool` reads `conv`."""
     sizes = conv.tuned.each(in_3d((pool or conv).result).shape[:4])
     lengths = [{ceil_div(size, ceil_div(size, 1 << n)) for n in range(12)} for size in sizes[1:]]
-    for rank, stem in enumerate(_warp_tiles(_Stem(maker, conv, pool))):
+    for rank, stem in enumerate(_warp_tiles(_Stem(maker, conv, pool), target)):
         tiles = [
-            tile for tile in itertools.product(*map(sorted, lengths)) if stem.shared(tile) <= MOST_SHARED
+            tile for tile in itertools.product(*map(sorted, lengths)) if stem.shared(tile) <= stem.most_shared
         ]
         ranked = sorted(tiles, key=partial(_cycles, stem, sizes, target))
         smaller = [tile for tile in ranked if math.prod(tile) <= 0.6 * math.prod(ranked[0])]
         for tile in ranked[:1] + smaller[: rank == 0]:
             outline = "x".join(map(str, tile[5 - conv.result.rank :]))
-            name = f"stem {outline}, warps of {16 * stem.slabs}x{stem.width}"
+            name = f"stem {outline}, warps of {16 * stem.slabs}x{stem.width}{' on wgmma' * stem.on_wgmma}"
             yield Offer("cuda", name, partial(_launches, stem, tile))
 
 
-def _warp_tiles(stem: _Stem) -> list[_Stem]:
-    """Where registers cannot hold the weights, they are halved, or else each load serves more outputs."""
+def _warp_tiles(stem: _Stem, target: Target) -> list[_Stem]:
+    """Where registers cannot hold the weights, wgmma reads them, or they are halved or used more often."""
     stem = replace(
         stem, width=min((64, 32, 16), key=lambda width: ceil_div(stem.filters, width) * (width + 8))
     )
     if stem.holds_weights:
         return [stem]
+    if target.capability == 90 and stem.weight_bytes <= MOST_SHARED:
+        return [replace(stem, slabs=1, on_wgmma=True), replace(stem, on_wgmma=True)]
     narrow = replace(stem, width=32)
     return [narrow] * (stem.width > 32 and narrow.holds_weights) + [replace(stem, slabs=4), stem]
 
@@ -154,11 +167,12 @@ def _cycles(stem: _Stem, sizes: Sequence[int], target: Target, tile: Triple) -> 
     )
     loads = round_up(math.prod(rows) * (runs + 2), THREADS)  # a row's ends waste parts of sectors
     block = 1.5 * loads + outputs * (stem.weight_bytes / 2500 + stem.filters / 24 + 0.5) + 200
+    block += stem.weight_bytes / 64 * stem.on_wgmma
     return block * (ceil_div(blocks, target.multiprocessors) + 3)
 
 
 def _weights(stem: _Stem) -> View:
-    """[set of filters, step, 16 filters, lane, 8 filters, quad, channel]"""
+    """For mma.sync: [set of filters, step, 16 filters, lane, 8 filters, quad, channel]."""
     w, width, taps = stem.conv.sources[1], stem.width, stem.window[0]
 
     def pack(weights: np.ndarray) -> np.ndarray:
@@ -166,12 +180,14 @@ def _weights(stem: _Stem) -> View:
         padded[: stem.filters, :, :, : taps[2], : w.shape[1]] = weights
         quads = padded.reshape(len(padded), taps[0], stem.quads, 16)
         quads = np.pad(quads, ((0, 0), (0, 0), (0, stem.quads % 2), (0, 0)))
+        if stem.on_wgmma:
+            return wgmma.packed_filters(quads.reshape(len(quads), 1, -1), width, 32)
         # Column 2u + b of the product's c-th eight is filter u × RUN + 2c + b.
         return quads.reshape(-1, 4, width // 16, 2, 2, stem.steps, 2, 4, 4).transpose(
             0, 5, 2, 1, 4, 7, 3, 6, 8
         )
 
-    return repacked(in_3d(w), f"quads {width}", [stem.weight_bytes], pack)
+    return repacked(in_3d(w), f"quads {width} {stem.on_wgmma}", [stem.weight_bytes], pack)
 
 
 def _launches(stem: _Stem, tile: Triple) -> list[Launch]:
@@ -181,6 +197,9 @@ def _launches(stem: _Stem, tile: Triple) -> list[Launch]:
     source = KernelSource("stem")
     source.tensor("Weights", _weights(stem))
     source.tensor("Y", result)
+    wgmma.declare_wgmma(source, stem.width, from_registers=True)
+    source.define(WGMMA=stem.on_wgmma)
+    source.sizes(Rows=[1], Grid=[1])
     pixels.describe(source, stem.maker, stem.conv)
     source.define(WIDTH=stem.width, SLABS=stem.slabs, FILTERS=stem.filters, STORED_FILTERS=result.shape[4])
     source.define(SHARED=stem.shared(tile), HOLDS_WEIGHTS=stem.holds_weights, POOLS=bool(pool))

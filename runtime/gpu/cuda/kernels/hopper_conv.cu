@@ -208,8 +208,7 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
 
         Sum sums[SLABS][WIDTH / 2];
         int last = 0, last_weights = 0;
-#pragma unroll 1
-        for (int block = 0; block < BLOCKS; block += TAPS_A_STAGE, ring.advance()) {
+        const auto multiply = [&](int block, auto depth) {
             u8* stage = shared.stages[team][ring.stage].rows;
             u8* own = stage + slab_start(group * SLABS) * DEPTH;
             const u64 a = swizzled<DEPTH, EIGHT_ROWS>(shared_address(own));
@@ -229,7 +228,7 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
                 if (WEIGHT_STAGES) shared.weights_full[weight_ring.stage].wait(weight_ring.parity);
                 if (WEIGHT_STAGES || tap == 0) wgmma_fence();
                 const int slot = WEIGHT_STAGES ? weight_ring.stage : tap;
-                UNROLL for (int k = 0; k < DEPTH; k += 32) {
+                UNROLL for (int k = 0; k < depth.FIXED; k += 32) {
                     UNROLL for (int slab = 0; slab < SLABS; slab++)
                         wgmma(sums[slab], advanced(a, (slab_start(slab) + tap_shift(tap)) * DEPTH + k),
                               advanced(b, slot * BLOCK_BYTES + k), block || tap || k);
@@ -245,7 +244,14 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
                 }
             }
             last = ring.stage;
-        }
+            ring.advance();
+        };
+        // The last slice may end early.
+        constexpr int WHOLE = LAST_DEPTH == DEPTH ? BLOCKS : BLOCKS - TAPS;
+#pragma unroll 1
+        for (int block = 0; block < WHOLE; block += TAPS_A_STAGE) multiply(block, Size<DEPTH>());
+#pragma unroll 1
+        for (int block = WHOLE; block < BLOCKS; block += TAPS_A_STAGE) multiply(block, Size<LAST_DEPTH>());
         wgmma_wait<0>();
         UNROLL for (int slab = 0; slab < SLABS; slab++) pin(sums[slab]);
         if (is_leader) shared.empty[team][last].arrive();

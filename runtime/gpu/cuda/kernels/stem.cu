@@ -8,7 +8,8 @@
 //
 // A warp takes SLABS × 16 outputs by WIDTH filters at a time. The filters are packed so that a lane's results are
 // RUN adjacent channels. With a pool, the results go to shared memory, and the tile covers `Pooled` whole windows.
-#include "problem.cuh"
+// With WGMMA the four warps multiply together, from the same registers, and the weights are in shared memory.
+#include "tiles.cuh"
 #include "pixels.cuh"
 
 constexpr int RUN = WIDTH / 4, COLUMNS = WIDTH / 8, PADDED_FILTERS = (FILTERS + WIDTH - 1) / WIDTH * WIDTH;
@@ -20,6 +21,8 @@ constexpr int LOADS = Loaded::Codes::at(0) * PLANE / 4;
 using Result = Formula::Y::Element;
 
 struct Shared {
+    alignas(WGMMA ? 1024 : 16) u8 weights[WGMMA ? PADDED_FILTERS * Taps::at(0) * STEPS * 32 : 16];
+    Barrier weights_full;
     Words<16> pixels[LOADS + Dilation::at(2)];  // the last row's padded taps read a little further
     alignas(16) u8 results[POOLS ? OUTPUTS : 1][PADDED_FILTERS];
 };
@@ -58,22 +61,49 @@ DEVICE void load_pixels(const Args& args, Shared& shared, Index image, const int
     }
 }
 
-// Adds one plane of the window. `windows` are the first words of this lane's outputs, and `step` gives the weights.
-template <class Steps>
-DEVICE void multiply(int (&sums)[SLABS][COLUMNS][4], const u32* (&windows)[2 * SLABS], int plane, Steps step) {
-    const auto tap = [&](int output, int q) {
-        const int row = q / QUADS_A_ROW * Dilation::at(1), column = q % QUADS_A_ROW * 4 * Dilation::at(2);
-        return windows[output][plane * (int)Dilation::at(0) * PLANE + row * PITCH + column];
-    };
+// The first words of this lane's outputs.
+struct Windows {
+    const u32* starts[2 * SLABS];
+
+    DEVICE u32 tap(int output, int plane, int quad) const {
+        const int row = quad / QUADS_A_ROW * Dilation::at(1), column = quad % QUADS_A_ROW * 4 * Dilation::at(2);
+        return starts[output][plane * (int)Dilation::at(0) * PLANE + row * PITCH + column];
+    }
+};
+
+// Adds one plane of the window, whose weights lie at `weights` in shared memory.
+template <int N> DEVICE void multiply_together(int (&sums)[SLABS][N], const Windows& windows, int plane, u32 weights) {
+    constexpr int ROUNDS = (STEPS + 7) / 8, AT_ONCE = (STEPS + ROUNDS - 1) / ROUNDS;
+    UNROLL for (int first = 0; first < STEPS; first += AT_ONCE) {
+        u32 a[AT_ONCE][SLABS][4];
+        UNROLL for (int i = 0; i < AT_ONCE * SLABS * 4; i++) {
+            const int step = i / (4 * SLABS), s = i / 4 % SLABS, quad = 2 * (first + step) + i % 4 / 2;
+            a[step][s][i % 4] = quad < QUADS ? windows.tap(2 * s + i % 2, plane, quad) : 0;
+        }
+        wgmma_fence();
+        UNROLL for (int step = first; step < minimum(first + AT_ONCE, STEPS); step++) {
+            UNROLL for (int s = 0; s < SLABS; s++)
+                wgmma(sums[s], a[step - first][s], advanced(swizzled<32>(weights), step * WIDTH * 32), plane || step);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+    }
+    UNROLL for (int s = 0; s < SLABS; s++) pin(sums[s]);
+}
+
+// The same by one warp, with the weights that `step` gives.
+template <class Steps> DEVICE void multiply(int (&sums)[SLABS][WIDTH / 2], const Windows& windows, int plane, Steps step) {
+    const auto tap = [&](int output, int quad) { return windows.tap(output, plane, quad); };
+    const auto sums_of = [&](int s, int c) -> auto& { return *(int(*)[4])(sums[s] + 4 * c); };
     UNROLL for (int q = 0; q < QUADS; q += 2) {
         const Step b = step(q / 2);
         UNROLL for (int s = 0; s < SLABS; s++) {
             if (q + 1 < QUADS) {
                 const u32 a[4] = {tap(2 * s, q), tap(2 * s + 1, q), tap(2 * s, q + 1), tap(2 * s + 1, q + 1)};
-                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, b.words[c]);
+                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums_of(s, c), a, b.words[c]);
             } else {
                 const u32 a[2] = {tap(2 * s, q), tap(2 * s + 1, q)};
-                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums[s][c], a, b.words[c][0]);
+                UNROLL for (int c = 0; c < COLUMNS; c++) mma(i8(), sums_of(s, c), a, b.words[c][0]);
             }
         }
     }
@@ -88,43 +118,50 @@ DEVICE void convolve(const Args& args, Shared& shared, Index image, const int* c
     Step held[HOLDS_WEIGHTS ? STEPS : 1];
     if constexpr (HOLDS_WEIGHTS) {
         UNROLL for (int i = 0; i < STEPS; i++) held[i].load(weights, i);
-        fixed.load(args, origin, existing(FILTERS));
     }
+    if (HOLDS_WEIGHTS || WGMMA) fixed.load(args, origin, existing(FILTERS));
 #pragma unroll 1
-    for (int top = threadIdx.x / 32 * SLABS * 16; top < OUTPUTS; top += THREADS / 32 * SLABS * 16) {
+    for (int start = 0; start < OUTPUTS; start += THREADS / 32 * SLABS * 16) {
+        const int top = start + threadIdx.x / 32 * SLABS * 16;
+        if (!WGMMA && top >= OUTPUTS) break;
         const auto place = [&](int r, int* at) { Tile::split(args, minimum(top + 8 * r + lane / 4, OUTPUTS - 1), at); };
-        const u32* windows[2 * SLABS];
+        Windows windows;
         UNROLL for (int r = 0; r < 2 * SLABS; r++) {
             int at[3];
             place(r, at);
             const int row = at[0] * (int)Stride::at(0) * PLANE + at[1] * (int)Stride::at(1) * PITCH;
-            windows[r] = (const u32*)shared.pixels + row + at[2] * (int)Stride::at(2) + t * (int)Dilation::at(2) + skew;
+            const int column = at[2] * (int)Stride::at(2) + t * (int)Dilation::at(2) + skew;
+            windows.starts[r] = (const u32*)shared.pixels + row + column;
         }
         // The assembler cannot see that this is 0. If it could, it would load all weights before the loop, and spill.
         const int zero = top * (args.backward >> 1);
-        int sums[SLABS][COLUMNS][4] = {};
+        int sums[SLABS][WIDTH / 2] = {};
 #pragma unroll 1
         for (int plane = 0; plane < Taps::at(0); plane++) {
-            multiply(sums, windows, plane, [&](int i) {
-                if (!HOLDS_WEIGHTS) held[0].load(weights + zero, plane * STEPS + i);
-                return held[HOLDS_WEIGHTS ? i : 0];
-            });
+            if constexpr (WGMMA) {
+                const int offset = (first_filter * Taps::at(0) + plane * WIDTH) * STEPS * 32;
+                multiply_together(sums, windows, plane, shared_address(shared.weights) + offset);
+            } else {
+                multiply(sums, windows, plane, [&](int i) {
+                    if (!HOLDS_WEIGHTS) held[0].load(weights + zero, plane * STEPS + i);
+                    return held[HOLDS_WEIGHTS ? i : 0];
+                });
+            }
         }
-        if (!HOLDS_WEIGHTS) fixed.load(args, origin, existing(FILTERS));
+        if (!HOLDS_WEIGHTS && !WGMMA) fixed.load(args, origin, existing(FILTERS));
 
         UNROLL for (int r = 0; r < 2 * SLABS; r++) {
             const int output = top + 8 * r + lane / 4;
-            int at[3], run[RUN];
+            int at[3];
             place(r, at);
             Index index[5] = {image, corner[0] + at[0], corner[1] + at[1], corner[2] + at[2], channel};
-            bool inside = OUTPUTS % (16 * SLABS) == 0 || output < OUTPUTS;
+            bool inside = OUTPUTS % (THREADS / 2 * SLABS) == 0 || output < OUTPUTS;
             UNROLL for (int i = 0; i < 3; i++)
                 if (POOLS || Positions::Codes::at(i) >= VARYING || Positions::Codes::at(i) % Tile::Codes::at(i))
                     inside &= (u32)index[1 + i] < Positions::at(args, i);
-            UNROLL for (int i = 0; i < RUN; i++) run[i] = sums[r / 2][i / 2][r % 2 * 2 + i % 2];
             Formula::Varying<RUN> varying;
             varying.load(args, index, inside ? existing(FILTERS) : 0);
-            const auto results = evaluate<Formula>(args, run, fixed, varying);
+            const auto results = evaluate<Formula>(args, run_of<RUN>(sums[r / 2], 0, r % 2).sums, fixed, varying);
             if constexpr (POOLS) {
                 Words<RUN> words;
                 UNROLL for (int i = 0; i < RUN / 4; i++)
@@ -168,8 +205,15 @@ DEVICE void pool(const Args& args, const Shared& shared, const Index* tile) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) stem(const __grid_constant__ Args args) {
-    extern __shared__ __align__(16) u8 dynamic_shared[];
-    Shared& shared = *(Shared*)dynamic_shared;
+    Shared& shared = shared_memory<Shared>();
+    if constexpr (WGMMA) {
+        if (threadIdx.x == 0) {
+            shared.weights_full.init(1);
+            fence_proxy_async();
+            shared.weights_full.arrive_expecting(sizeof(shared.weights));
+            tma_load_bulk(shared.weights, args.pointers[0], sizeof(shared.weights), shared.weights_full);
+        }
+    }
     Index tile[4];
     Tiles::split(args, (Index)block_index(args), tile);
     int corner[3], first[3];
@@ -180,6 +224,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) stem(const __grid_
     await_inputs();
     load_pixels(args, shared, tile[0], first);
     __syncthreads();
+    if constexpr (WGMMA) shared.weights_full.wait(0);
 #pragma unroll 1
     for (int filter = 0; filter < FILTERS; filter += WIDTH) convolve(args, shared, tile[0], corner, first[2] & 3, filter);
     if constexpr (POOLS) {
