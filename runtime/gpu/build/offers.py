@@ -38,6 +38,7 @@ from runtime.gpu.cuda import (
     depthwise,
     depthwise_tiles,
     excite,
+    gated_conv,
     global_pools,
     group_norms,
     hopper_chain,
@@ -300,8 +301,10 @@ def _product_and_pointwise(problems: Sequence[Problem], target: Target, _: Seque
 
 def _pointwise_and_product(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     joined = with_epilogues_joined(problems)
-    if len(joined) == 2 and wgmma.is_byte_product(joined[1], target) and (prologue := as_prologue(*joined)):
-        yield from hopper_conv.offers(joined[1], target, prologue)
+    if len(joined) == 2 and (prologue := as_prologue(*joined)):
+        yield from gated_conv.offers(prologue, joined[1], target)
+        if wgmma.is_byte_product(joined[1], target):
+            yield from hopper_conv.offers(joined[1], target, prologue)
 
 
 def _product_and_pool(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:

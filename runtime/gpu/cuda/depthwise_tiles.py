@@ -35,7 +35,7 @@ def takes_all(problems: Sequence[Problem]) -> bool:
 
 def _takes(problem: Problem) -> bool:
     """Whether it is a depthwise conv of bytes in 1-D or 2-D, with one constant i8 filter a channel."""
-    if not _has_plain_weights(problem) or not is_depthwise(problem):
+    if not has_plain_weights(problem) or not is_depthwise(problem):
         return False
     x, w = problem.sources
     return (
@@ -56,7 +56,7 @@ def _feeds(problem: Problem, conv: Problem) -> bool:
         or conv.step.reads.count(problem.step.result) > 1
     ):
         return False
-    if not _has_plain_weights(problem) or problem.product.form != "conv" or problem.product.groups > 1:
+    if not has_plain_weights(problem) or problem.product.form != "conv" or problem.product.groups > 1:
         return False
     x, w = problem.sources
     return (
@@ -70,7 +70,7 @@ def _feeds(problem: Problem, conv: Problem) -> bool:
     )
 
 
-def _has_plain_weights(problem: Problem) -> bool:
+def has_plain_weights(problem: Problem) -> bool:
     if not isinstance(head := problem.step.head, Product) or len(problem.sources) != 2:
         return False
     x, w = problem.sources
@@ -189,6 +189,12 @@ def _taps(w: View, strip: Strip, channels: int) -> View:
     )
 
 
+def quarters(pieces: int) -> list[np.ndarray]:
+    """The words of a pixel, in the parts of 64, 32 and 16 bytes that four lanes share."""
+    lengths = [16] * (pieces // 4) + [8] * (pieces % 4 // 2) + [4] * (pieces % 2)
+    return np.split(np.arange(4 * pieces), np.cumsum(lengths)[:-1])
+
+
 def _filters(w: View, filters: int) -> View:
     """[16 filters, piece, lane, 2]: words of filters 2g and 2g + 1, in the order that lanes read a pixel."""
     pieces = ceil_div(w.shape[3], 16)
@@ -196,9 +202,7 @@ def _filters(w: View, filters: int) -> View:
     def pack(values: np.ndarray) -> np.ndarray:
         matrix = np.pad(values[:, 0, 0], ((0, filters - w.shape[0]), (0, -w.shape[3] % 16)))
         words = np.ascontiguousarray(matrix).view(np.int32).reshape(-1, 8, 2, 4 * pieces)
-        reads = [4] * (pieces // 4) + [2] * (pieces % 4 // 2) + [1] * (pieces % 2)
-        parts = np.split(np.arange(4 * pieces), 4 * np.cumsum(reads)[:-1])
-        order = np.concatenate([part.reshape(4, -1).T for part in parts])
+        order = np.concatenate([part.reshape(4, -1).T for part in quarters(pieces)])
         return words[..., order].transpose(0, 3, 1, 4, 2)
 
     return repacked(w, "quarters", (filters // 16, pieces, 32, 2), pack, "i32")

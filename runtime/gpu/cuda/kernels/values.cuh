@@ -69,13 +69,15 @@ template <class T, int N> struct Pack {
     // The element must still be zero.
     DEVICE void set_bits(int i, u32 bits) { words[i / PER_WORD] |= (bits & ~0u >> (32 - BITS)) << i % PER_WORD * BITS; }
 
+    // A byte as a float, plus 2^23, and 128 more if it is signed.
+    // The byte becomes the low bits of 2^23. A conversion instruction has an eighth of the rate.
+    DEVICE float biased(int i) const {
+        return __uint_as_float(__byte_perm(0x4b000000, words[i / 4] ^ (SAME<T, i8> ? 0x80808080 : 0), 0x3004 + i % 4));
+    }
+
     template <class V> DEVICE V get(int i) const {
-        if constexpr (IS_BYTE<T> && SAME<V, float>) {
-            // The byte becomes the low bits of 2^23. A conversion instruction has an eighth of the rate.
-            constexpr u32 FLIP = SAME<T, i8> ? 0x80808080 : 0;
-            const u32 placed = __byte_perm(0x4b000000, words[i / 4] ^ FLIP, 0x3004 + i % 4);
-            return __uint_as_float(placed) - (FLIP ? 8388736.f : 8388608.f);
-        } else if constexpr (SAME<T, bool>) return (V)(bits(i) != 0);
+        if constexpr (IS_BYTE<T> && SAME<V, float>) return biased(i) - (SAME<T, i8> ? 8388736.f : 8388608.f);
+        else if constexpr (SAME<T, bool>) return (V)(bits(i) != 0);
         else if constexpr (IS_INTEGER<T>) return (V)(T)bits(i);
         else if constexpr (SAME<T, f32>) return __uint_as_float(bits(i));
         else if constexpr (SAME<T, bf16>) return __uint_as_float(bits(i) << 16);
