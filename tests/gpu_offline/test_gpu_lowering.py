@@ -61,7 +61,7 @@ def plans():
     rarer = [
         case.plan()
         for case in ranged_cases.CASES.values()
-        if re.search("cumsum|nms|gate = |group_norm", case.body)
+        if re.search("cumsum|nms|gate|group_norm", case.body)
     ]
     attentions = [opgraph.compile(case.graph()) for case in attention_cases.CASES]
     rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))
