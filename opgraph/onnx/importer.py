@@ -41,8 +41,8 @@ def translate(model: Model, name: str, file: str, dims: Mapping[str, int], data:
     scope, graph = imported(signs := Signs())
     if not signs.are_right_in(graph):
         scope, graph = imported(signs := Signs(minimums_of(graph)))
-    if not signs.are_right_in(graph):
-        scope, graph = imported(Signs({}))
+        if not signs.are_right_in(graph):
+            scope, graph = imported(Signs({}))
     b = scope.b
     for cast in scope.shared.narrowed[:1]:
         message = f"Cast {cast}: what the model computes in doubles is computed in f32"
