@@ -17,7 +17,7 @@ from opgraph.inputs.photos import Frame, Photo, UnreadablePhoto
 from opgraph.inputs.recycling import Recycler
 from runtime.device import resolve
 
-THREADS = 4  # while one has the GPU decode, the others read files and copy pixels
+THREADS = 2  # while one has the GPU decode, the other reads files. Each takes up to a second to start.
 CHUNK_PHOTOS = 128
 CHUNK_PIXEL_BYTES = 32 << 20  # once fitted
 CHUNK_FILE_BYTES = 16 << 20
@@ -51,10 +51,13 @@ def _decode_all(
     def decode(chunk: list[str]) -> list[Photo | UnreadablePhoto]:
         from runtime.gpu.device import driver
 
-        with driver.OnDevice(device):
-            if not hasattr(own, "decoder"):
-                own.decoder = _Decoder(library, device, frame)
-            found = own.decoder.decode(chunk)
+        try:
+            with driver.OnDevice(device):
+                if not hasattr(own, "decoder"):
+                    own.decoder = _Decoder(library, device, frame)
+                found = own.decoder.decode(chunk)
+        except RuntimeError as error:
+            raise Error(f"nvImageCodec failed: {error}", hint="decode on the CPU instead") from None
         others = [Path(file) for index, file in enumerate(chunk) if index not in found]
         with closing(decoders.decode_all(others, frame)) as rest:
             return [found.get(index) or next(rest) for index in range(len(chunk))]
@@ -105,10 +108,7 @@ class _Decoder:
 
         if not codes:
             return {}
-        try:
-            found = self._decoder.decode([*codes.values()], params=self._params, cuda_stream=self._stream.ptr)
-        except RuntimeError as error:
-            raise Error(f"nvImageCodec failed: {error}", hint="decode on the CPU instead") from None
+        found = self._decoder.decode([*codes.values()], params=self._params, cuda_stream=self._stream.ptr)
         images = {index: image for index, image in zip(codes, found, strict=True) if image is not None}
         if not images:
             return {}

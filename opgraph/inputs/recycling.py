@@ -7,6 +7,8 @@ import weakref
 
 import numpy as np
 
+MIN_BYTES = 1 << 20  # malloc itself keeps the memory of smaller ones
+
 
 class Recycler:
     """An array's memory is free again once nothing refers to it, or to a view of it."""
@@ -16,7 +18,8 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...]) -> np.ndarray:
         """Of `u8`. One thread at a time may call this, and any may drop the arrays."""
-        size = math.prod(shape)
+        if (size := math.prod(shape)) < MIN_BYTES:
+            return np.empty(shape, np.uint8)
         if not self._free or (memory := self._free.pop()).size < size:
             memory = np.empty(size, np.uint8)
         array = np.frombuffer(memory.data, np.uint8, size)  # through a memoryview, it is its views' base

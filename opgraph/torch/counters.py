@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 import weakref
@@ -36,11 +37,22 @@ def reader(tensors: Sequence[Any]) -> Callable[[], object]:
     storage, counter, version = layout
     addresses = [tensor._cdata + storage for tensor in tensors]
     addresses += [ctypes.c_uint64.from_address(t._cdata + counter).value + version for t in tensors]
-    start, places = min(addresses), (np.array(addresses) - min(addresses)) // _WORD
-    interface = {"data": (start, True), "shape": (int(places.max()) + 1,), "typestr": "<u8", "version": 3}
     # An alias shares a tensor's counter and storage, so that neither is freed and its address used again.
-    owner = SimpleNamespace(__array_interface__=interface, aliases=[tensor.detach() for tensor in tensors])
-    take = np.asarray(owner).take
+    return _gatherer(addresses, [tensor.detach() for tensor in tensors])
+
+
+def table_reader(tables: Sequence[dict]) -> Callable[[], object] | None:
+    """A function whose value changes when one of the dicts does, where Python counts that: up to 3.13."""
+    if not tables or (offset := _dict_version()) is None:
+        return None
+    return _gatherer([id(table) + offset for table in tables], tables)
+
+
+def _gatherer(addresses: Sequence[int], held: object) -> Callable[[], bytes]:
+    """Reads the words at `addresses`, which `held` keeps valid."""
+    start, places = min(addresses), (np.array(sorted(addresses)) - min(addresses)) // _WORD
+    interface = {"data": (start, True), "shape": (int(places.max()) + 1,), "typestr": "<u8", "version": 3}
+    take = np.asarray(SimpleNamespace(__array_interface__=interface, held=held)).take
     return lambda: take(places).tobytes()
 
 
@@ -74,3 +86,14 @@ def _layout() -> tuple[int, int, int] | None:
         ((counter, version),) = holding_the_version() & holding_the_version()
         return words(probe._cdata, _SEARCHED).index(probe.untyped_storage()._cdata) * _WORD, counter, version
     return None
+
+
+@functools.cache
+def _dict_version() -> int | None:
+    """The offset of a word that every change of a dict raises: PEP 509's version tag."""
+    probe, readings = {0: 0}, []
+    for value in range(1, 5):
+        probe[0] = value
+        readings.append(memoryview(ctypes.string_at(id(probe), dict.__basicsize__)).cast("Q"))
+    rising = (all(a < b for a, b in itertools.pairwise(words)) for words in zip(*readings, strict=True))
+    return next((index * _WORD for index, rises in enumerate(rising) if rises), None)

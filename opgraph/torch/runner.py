@@ -23,6 +23,7 @@ from runtime.ports import Launcher
 MAX_ROUTES = 4096
 MAX_VARIANTS = 8  # as many as Dynamo makes of one function
 ENGINE_OPTIONS = tuple(inspect.signature(Engine).parameters)[1:]
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # Inductor's, which skips the dispatcher
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,15 @@ class Route:
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         device = self.device
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for _, shape, strides, dtype in self.outputs
-        ]
+        if self.is_on_gpu and torch._C._cuda_getDevice() == device.index:
+            outputs = [
+                _empty_on_current_gpu(shape, strides, dtype) for _, shape, strides, dtype in self.outputs
+            ]
+        else:
+            outputs = [
+                torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                for _, shape, strides, dtype in self.outputs
+            ]
         if not self.is_on_gpu:
             out = {name: _array(tensor) for (name, *_), tensor in zip(self.outputs, outputs, strict=True)}
             self.engine({name: _array(tensors[place]) for name, place in self.inputs}, out)
@@ -55,9 +61,8 @@ class Route:
         launch = self.launchers.get(key := tuple(layouts))
         if launch is None:
             launch = remember(self.launchers, key, self._launcher(tensors, outputs))
-        launch(
-            pointers, torch._C._cuda_getCurrentRawStream(device.index)
-        )  # the handle spares making a Stream
+        stream = torch._C._cuda_getCurrentRawStream(device.index)  # the handle spares making a Stream
+        launch(pointers, stream)
         return outputs
 
     def _launcher(self, tensors: Sequence[Any], outputs: Sequence[Any]) -> Launcher:

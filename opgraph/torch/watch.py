@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from opgraph.torch.counters import mark, reader
+from opgraph.torch.counters import mark, reader, table_reader
 from opgraph.tracing.digests import digest_of
 
 # By a tensor's id, the `touched` set of each watch on it.
@@ -60,23 +60,29 @@ class ModuleWatch:
 
     def __init__(self, model: Any, earlier: ModuleWatch | None = None) -> None:
         modules = dict(model.named_modules(remove_duplicate=False))
-        self._tables: list[dict[str, Any]] = []
+        registries: list[dict[str, Any]] = []
+        self._tables: list[dict[str, Any]] = []  # those whose values are compared one by one
         weights: dict[tuple[str, str], Any] = {}
         for path, module in modules.items():
             tables = [module._parameters, module._buffers, module._modules, vars(module)]
             held = {k: v for table in tables for k, v in table.items() if isinstance(v, torch.Tensor)}
             weights |= {(path, key): tensor for key, tensor in held.items()}
-            self._tables += [table for table in tables[:3] if table]
+            registries += [table for table in tables[:3] if table]
             self._tables += [vars(module)] * any(key in vars(module) for key in held)
-            self._tables += [module._modules] * (hasattr(module, "append") and not module._modules)
+            registries += [module._modules] * (hasattr(module, "append") and not module._modules)
+        if (versions := table_reader(registries)) is None:
+            self._tables += registries
+        self._read_versions = versions or (lambda: None)
+        self._versions = self._read_versions()
         self._entries = gc.get_referents(*self._tables)  # the quickest way to all their values
-        self._tensors: TensorWatch = TensorWatch(
-            list(weights.values()), earlier._tensors if earlier else None
-        )
+        self._weights = list(weights.values())
+        self._tensors: TensorWatch = TensorWatch(self._weights, earlier._tensors if earlier else None)
         devices = [tensor.device for tensor in weights.values()]
         self.state = modules, list(weights), devices, self._tensors.digests
 
     def may_have_changed(self) -> bool:
+        if self._read_versions() != self._versions:
+            return True
         try:
             return gc.get_referents(*self._tables) != self._entries or self._tensors.may_have_changed()
         except (RuntimeError, ValueError):  # two entries are not one object, and compare element by element

@@ -19,6 +19,7 @@ from opgraph.plan.indices import index_inputs
 from opgraph.sizes import concrete
 from opgraph.types import DTYPES
 from runtime import ports
+from runtime.cache import Recent
 from runtime.gpu.context import Sized
 from runtime.gpu.cuda.strided_copy import strided_copy
 from runtime.gpu.device import clocks, driver
@@ -60,6 +61,7 @@ class GpuExecutor:
         self.input_tensors = {port.tensor for port in plan.inputs}
         self.index_inputs = index_inputs(plan)
         self.routes: dict[tuple, _Route] = {}
+        self.host_dims: Recent[tuple, dict[str, int]] = Recent(MAX_ROUTES)  # by the inputs' shapes and dtypes
         # Started calls share a stream. Threads that launched them at once would each need an arena.
         self.starting = threading.Lock()
         with driver.OnDevice(self.device):
@@ -210,7 +212,10 @@ class GpuExecutor:
     ) -> Transfer:
         plan = self.plan
         inputs = {port.name: ports.host_array(given[port.name], f"input {port.name}") for port in plan.inputs}
-        ports.check_indices(self.index_inputs, inputs, ports.check_arrays(plan, inputs, out))
+        key = tuple([(array.shape, array.dtype) for array in inputs.values()])
+        if out or (dims := self.host_dims.get(key)) is None:
+            dims = self.host_dims.put(key, ports.check_arrays(plan, inputs, out))
+        ports.check_indices(self.index_inputs, inputs, dims)
         ports.check_overlaps(plan, inputs, out)
 
         def run(arrays: list[Any]) -> list[Any]:

@@ -56,7 +56,10 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._unanswered -= 1
         self._since = time.monotonic()
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # the watchdog spares uvicorn a timer for each answer
+            self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         self._since = time.monotonic()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import numpy as np
 from opgraph.errors import Error
 from opgraph.inputs.photos import image_shape
 from opgraph.sizes import show
-from opgraph.types import Arrays
+from opgraph.types import DTYPES, Arrays
 from runtime.ports import check_names
 from runtime.serve import tensors
 from runtime.serve.model import Model, Sizing
@@ -75,19 +76,35 @@ def read_request(
 
 def write_response(model: Model, header: Header, arrays: Arrays) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary data follows."""
-    outputs, binary = [], []
-    for name, is_binary in header.outputs.items():
-        array, dtype = arrays[name], model.output_dtypes[name]
-        output: dict[str, Any] = {"name": name, "datatype": DATATYPES[dtype], "shape": array.shape}
-        if is_binary:
-            output["parameters"] = {"binary_data_size": array.nbytes}
-            binary.append(array.tobytes())
-        else:
-            output["data"] = tensors.to_json(array, dtype)
-        outputs.append(output)
-    document = {"model_name": model.name, "model_version": VERSION, "outputs": outputs}
-    text = _encode(document if header.id is None else {"id": header.id, **document}).encode()
+    binary = [arrays[name].tobytes() for name, is_binary in header.outputs.items() if is_binary]
+    if header.id is None and len(binary) == len(header.outputs):
+        text = _recent_answer(model, *[(name, arrays[name].shape) for name in header.outputs])
+    else:
+        outputs = [
+            _output(model, name, arrays[name].shape, None if is_binary else arrays[name])
+            for name, is_binary in header.outputs.items()
+        ]
+        text = _answer(model, header.id, outputs)
     return b"".join([text, *binary]), len(text) if binary else None
+
+
+@functools.lru_cache(256)
+def _recent_answer(model: Model, *outputs: tuple[str, Shape]) -> bytes:
+    return _answer(model, None, [_output(model, name, shape, None) for name, shape in outputs])
+
+
+def _answer(model: Model, id: str | None, outputs: list[dict[str, Any]]) -> bytes:
+    document = {"model_name": model.name, "model_version": VERSION, "outputs": outputs}
+    return _encode(document if id is None else {"id": id, **document}).encode()
+
+
+def _output(model: Model, name: str, shape: Shape, values: np.ndarray | None) -> dict[str, Any]:
+    """With no `values`, they follow as binary data."""
+    dtype = model.output_dtypes[name]
+    output = {"name": name, "datatype": DATATYPES[dtype], "shape": shape}
+    if values is None:
+        return output | {"parameters": {"binary_data_size": math.prod(shape) * DTYPES[dtype].itemsize}}
+    return output | {"data": tensors.to_json(values, dtype)}
 
 
 def _header(model: Model, text: bytes, binary_length: int | None) -> Header:

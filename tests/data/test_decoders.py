@@ -80,14 +80,14 @@ def test_it_reads_only_a_little_ahead(folder, plan, processes, monkeypatch):
 
 
 def test_memory_is_used_again_only_once_no_view_of_it_is_left():
-    recycler = Recycler()
-    view = recycler.empty((4, 100))[1:].T[0]
-    other = recycler.empty((4, 100))
+    recycler, row = Recycler(), 1 << 20
+    view = recycler.empty((4, row))[1:].T[0]
+    other = recycler.empty((4, row))
     assert not np.shares_memory(view, other)
-    address = view.ctypes.data - 100
+    address = view.ctypes.data - row
     del view
-    assert recycler.empty((3, 100)).ctypes.data == address
-    assert recycler.empty((5, 100)).shape == (5, 100)
+    assert recycler.empty((3, row)).ctypes.data == address
+    assert recycler.empty((5, row)).shape == (5, row)
 
 
 def test_a_process_that_dies_is_an_error_that_names_its_photos(folder, plan, processes, monkeypatch):

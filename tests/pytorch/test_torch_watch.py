@@ -35,6 +35,7 @@ CHANGES = {
     "a plain tensor": lambda m: m[2].gain.add_(1),
     "a new plain tensor": lambda m: setattr(m[2], "gain", torch.zeros(4)),
     "a new layer": lambda m: m.__setitem__(2, nn.Tanh()),
+    "one layer less": lambda m: m.pop(2),
     "one more layer": lambda m: m.append(nn.Tanh()),
     "a state dict": lambda m: m.load_state_dict(network().state_dict()),
     "an assigned state dict": lambda m: m.load_state_dict(network().state_dict(), assign=True),
@@ -50,6 +51,7 @@ CHANGES = {
 def counters_are(request, monkeypatch):
     if request.param == "asked":
         monkeypatch.setattr(counters, "_layout", lambda: None)
+        monkeypatch.setattr(counters, "_dict_version", lambda: None)
     with torch.no_grad():
         yield
 
