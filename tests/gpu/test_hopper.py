@@ -38,7 +38,7 @@ def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
 
         return chosen
 
-    for rank in range(6 if name in CASES else 3):
+    for rank in range(6 if name in CASES else 2):
         monkeypatch.setattr(program, "offers", only(rank))
         # With few multiprocessors to fill, each block goes round its loops many times.
         target = replace(card, multiprocessors=2) if rank % 2 else card

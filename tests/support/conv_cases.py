@@ -91,7 +91,7 @@ CASES = {
     "1-D, strided": ("hopper_conv im2col", conv((3, 32, 500), 64, (5,), "pad=2, stride=3")),
     "boxes, strided": ("hopper_conv box", conv((2, 32, 31, 47), 64, (3, 3), "stride=2, pad=1")),
     "boxes, zero padding": ("hopper_conv box", conv((2, 24, 17, 30), 20, (5, 4), zero_point=0)),
-    "boxes, deep": ("hopper_conv box", conv((5, 384, 16, 16), 136, (3, 3))),
+    "boxes, streamed": ("hopper_conv box", conv((9, 1040, 8, 16), 64, (3, 3))),
     "pooled": ("pooled", pooled(conv((2, 32, 19, 27), 40, (3, 3)))),
     "pooled, and kept": ("pooled", pooled(conv((2, 64, 16, 24), 64, (3, 3))) + "\noutput z = kept"),
     "wide groups": ("hopper_conv", conv((2, 336, 9, 10), 336, (3, 3), groups=2)),
