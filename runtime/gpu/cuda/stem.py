@@ -71,11 +71,8 @@ class _Stem:
 
     @property
     def holds_weights(self) -> bool:
-        return (
-            not self.on_wgmma
-            and self.window[0][0] == 1
-            and self.steps * self.width // 4 + self.width <= HELD_WORDS
-        )
+        words = self.steps * self.width // 4 + self.width
+        return not self.on_wgmma and self.window[0][0] == 1 and words <= HELD_WORDS
 
     @property
     def most_shared(self) -> int:
@@ -97,10 +94,10 @@ class _Stem:
 
     def shared(self, tile: Triple) -> int:
         results = math.prod(self.outputs(tile)) if self.pool else 1
-        size = 16 * (math.prod(self.loaded(tile)) + self.window[2][2]) + results * round_up(
-            self.filters, self.width
+        runs = math.prod(self.loaded(tile)) + self.window[2][2] + 2
+        return round_up(
+            16 * runs + results * round_up(self.filters, self.width) + self.weight_bytes * self.on_wgmma, 1024
         )
-        return round_up(size + 32 + self.weight_bytes * self.on_wgmma, 1024)
 
 
 def _triple(values: Sequence[int], missing: int = 1) -> Triple:
@@ -113,9 +110,8 @@ def is_stem(problem: Problem) -> bool:
         return False
     x, w = problem.sources
     is_centred = head.x_offset == 128 * (x.dtype == "u8")
-    if not (
-        w.is_constant and w.dtype == "i8" and is_centred and x.size and w.shape[1] <= pixels.MOST_CHANNELS
-    ):
+    is_thin = x.size and w.shape[1] <= pixels.MOST_CHANNELS
+    if not (w.is_constant and w.dtype == "i8" and is_centred and is_thin):
         return False
     stem = _Stem(None, problem, None)
     return stem.quads <= MOST_QUADS and stem.weight_bytes <= MOST_WEIGHTS
@@ -147,9 +143,8 @@ def offers(maker: Problem | None, conv: Problem, pool: Problem | None, target: T
 
 def _warp_tiles(stem: _Stem, target: Target) -> list[_Stem]:
     """Where registers cannot hold the weights, wgmma reads them, or they are halved or used more often."""
-    stem = replace(
-        stem, width=min((64, 32, 16), key=lambda width: ceil_div(stem.filters, width) * (width + 8))
-    )
+    best = min((64, 32, 16), key=lambda width: ceil_div(stem.filters, width) * (width + 8))
+    stem = replace(stem, width=best)
     if stem.holds_weights:
         return [stem]
     if target.capability == 90 and stem.weight_bytes <= MOST_SHARED:
@@ -161,10 +156,8 @@ def _warp_tiles(stem: _Stem, target: Target) -> list[_Stem]:
 def _cycles(stem: _Stem, sizes: Sequence[int], target: Target, tile: Triple) -> float:
     """A rough time for ranking. A multiprocessor's first and last blocks have nothing to overlap with."""
     blocks = sizes[0] * math.prod(map(ceil_div, sizes[1:], tile))
-    (*rows, runs), outputs = (
-        stem.loaded(tile),
-        round_up(math.prod(stem.outputs(tile)), 16 * stem.slabs * THREADS // 32),
-    )
+    *rows, runs = stem.loaded(tile)
+    outputs = round_up(math.prod(stem.outputs(tile)), 16 * stem.slabs * THREADS // 32)
     loads = round_up(math.prod(rows) * (runs + 2), THREADS)  # a row's ends waste parts of sectors
     block = 1.5 * loads + outputs * (stem.weight_bytes / 2500 + stem.filters / 24 + 0.5) + 200
     block += stem.weight_bytes / 64 * stem.on_wgmma
@@ -183,9 +176,8 @@ def _weights(stem: _Stem) -> View:
         if stem.on_wgmma:
             return wgmma.packed_filters(quads.reshape(len(quads), 1, -1), width, 32)
         # Column 2u + b of the product's c-th eight is filter u × RUN + 2c + b.
-        return quads.reshape(-1, 4, width // 16, 2, 2, stem.steps, 2, 4, 4).transpose(
-            0, 5, 2, 1, 4, 7, 3, 6, 8
-        )
+        split = quads.reshape(-1, 4, width // 16, 2, 2, stem.steps, 2, 4, 4)
+        return split.transpose(0, 5, 2, 1, 4, 7, 3, 6, 8)
 
     return repacked(in_3d(w), f"quads {width} {stem.on_wgmma}", [stem.weight_bytes], pack)
 
@@ -203,9 +195,8 @@ def _launches(stem: _Stem, tile: Triple) -> list[Launch]:
     pixels.describe(source, stem.maker, stem.conv)
     source.define(WIDTH=stem.width, SLABS=stem.slabs, FILTERS=stem.filters, STORED_FILTERS=result.shape[4])
     source.define(SHARED=stem.shared(tile), HOLDS_WEIGHTS=stem.holds_weights, POOLS=bool(pool))
-    words = (
-        stem.width * (stem.slabs + 1 + stem.steps / 2 * stem.holds_weights) / 2
-    )  # sums, operands and weights
+    # A lane's sums, operands and weights decide how many blocks fit the registers.
+    words = stem.width * (stem.slabs + 1 + stem.steps / 2 * stem.holds_weights) / 2
     source.define(BLOCKS=4 if words <= 80 else 3 if words <= 128 else 2)
     source.define(Taps=stem.window[0], Stride=stem.window[1], Dilation=stem.window[2])
     source.define(Pooled=tile, PoolStride=stem.pooling[1])

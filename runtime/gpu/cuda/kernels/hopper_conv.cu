@@ -212,14 +212,15 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
             u8* stage = shared.stages[team][ring.stage].rows;
             u8* own = stage + slab_start(group * SLABS) * DEPTH;
             const u64 a = swizzled<DEPTH, EIGHT_ROWS>(shared_address(own));
-            const u8* weights = STAGE_HAS_WEIGHTS ? stage + HEIGHT * DEPTH : shared.weights + RESIDENT * block * BLOCK_BYTES;
-            const u64 b = swizzled<DEPTH>(shared_address(weights));
+            const u8* apart = shared.weights + (RESIDENT ? block * BLOCK_BYTES : 0);
+            const u64 b = swizzled<DEPTH>(shared_address(STAGE_HAS_WEIGHTS ? stage + HEIGHT * DEPTH : apart));
             shared.full[team][ring.stage].wait(ring.parity);
             if constexpr (HAS_PROLOGUE) {
                 const int top = tile * HEIGHT + group * SLABS * 64;
                 Row upper, lower;
                 upper.locate(args, top), lower.locate(args, top + SLABS * 64 - 1);
-                if (PROLOGUE_BY_IMAGE && upper.at[0] == lower.at[0]) apply_prologue<true>(args, shared, own, top, block);
+                const bool is_one_image = PROLOGUE_BY_IMAGE && upper.at[0] == lower.at[0];
+                if (is_one_image) apply_prologue<true>(args, shared, own, top, block);
                 else apply_prologue<false>(args, shared, own, top, block);
                 fence_proxy_async();
                 sync_warpgroups(2 + team * GROUPS + group, 1);
@@ -262,7 +263,8 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
             Results<Formula, RUN> runs[2];
             UNROLL for (int r = 0; r < 2 * SLABS; r++) {
                 const int count = seek<STORED_CHANNELS>(args, rows[r], first_filter, (4 * i + t) * RUN);
-                runs[r % 2] = evaluate<Formula>(args, run_of<RUN>(sums[r / 2], i, r % 2).sums, fixed.run, varying[r][i]);
+                const auto run = run_of<RUN>(sums[r / 2], i, r % 2);
+                runs[r % 2] = evaluate<Formula>(args, run.sums, fixed.run, varying[r][i]);
                 if constexpr (STORES_RESULT) Formula::Y::store(args, rows[r].at, runs[r % 2], count);
                 if (POOLS && r % 2) pool(args, rows[r], first_filter, (4 * i + t) * RUN, runs);
             }

@@ -33,13 +33,15 @@ DEVICE void load_cells(const Args& args, Shared& shared, Index image, int first_
         UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
             const u32 pair = first + i / 2 * 128;
             const int y = 2 * (first_row + (int)(pair / PAIRS)) + i % 2 - PAD_H;
-            loaded[i / 2][i % 2].load(args, image, 0, y, 4 * (int)(pair % PAIRS) - PAD_W - 2 * SKEW, pair < CELL_ROWS * PAIRS);
+            const int x = 4 * (int)(pair % PAIRS) - PAD_W - 2 * SKEW;
+            loaded[i / 2][i % 2].load(args, image, 0, y, x, pair < CELL_ROWS * PAIRS);
         }
         UNROLL for (int i = 0; i < 2 * AT_ONCE; i++) {
             const u32 pair = first + i / 2 * 128, column = 2 * (pair % PAIRS) + i % 2 - SKEW;
             if (pair >= CELL_ROWS * PAIRS) break;
             Words<16> cell;
-            UNROLL for (int p = 0; p < 4; p++) cell.words[p] = loaded[i / 2][p / 2].word(args, operands, i % 2 * 2 + p % 2);
+            UNROLL for (int p = 0; p < 4; p++)
+                cell.words[p] = loaded[i / 2][p / 2].word(args, operands, i % 2 * 2 + p % 2);
             if (column < PITCH) shared.cells[pair / PAIRS * PITCH + column] = cell;
         }
     }

@@ -37,7 +37,8 @@ struct FourPixels {
             values[c] = runs[i / 4].get<Pixels::Value>(i % 4);
             copied.set_bits(c, runs[i / 4].bits(i % 4));
         }
-        const u32 bytes = COPIES ? copied.words[0] : evaluate<Pixels>(args, values, operands, Runs<CHANNELS>()).words[0];
+        const auto made = evaluate<Pixels>(args, values, operands, Runs<CHANNELS>());
+        const u32 bytes = COPIES ? copied.words[0] : made.words[0];
         const bool inside = (ImageW::is_multiple(4) ? 0 : pixel) < count;
         return (inside ? bytes : (FILL & 0xff) * 0x01010101u) ^ (SAME<Pixels::Y::Element, u8> ? 0x80808080 : 0);
     }

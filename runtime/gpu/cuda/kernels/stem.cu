@@ -92,7 +92,8 @@ template <int N> DEVICE void multiply_together(int (&sums)[SLABS][N], const Wind
 }
 
 // The same by one warp, with the weights that `step` gives.
-template <class Steps> DEVICE void multiply(int (&sums)[SLABS][WIDTH / 2], const Windows& windows, int plane, Steps step) {
+template <class Steps>
+DEVICE void multiply(int (&sums)[SLABS][WIDTH / 2], const Windows& windows, int plane, Steps step) {
     const auto tap = [&](int output, int quad) { return windows.tap(output, plane, quad); };
     const auto sums_of = [&](int s, int c) -> auto& { return *(int(*)[4])(sums[s] + 4 * c); };
     UNROLL for (int q = 0; q < QUADS; q += 2) {
@@ -191,7 +192,8 @@ DEVICE void pool(const Args& args, const Shared& shared, const Index* tile) {
         UNROLL for (int tap = 0; tap < PoolWindow::product(args); tap++) {
             int from[3], output = 0;
             PoolWindow::split(args, tap, from);
-            UNROLL for (int i = 0; i < 3; i++) output = output * Tile::Codes::at(i) + at[i] * (int)PoolStride::at(i) + from[i];
+            UNROLL for (int i = 0; i < 3; i++)
+                output = output * Tile::Codes::at(i) + at[i] * (int)PoolStride::at(i) + from[i];
             const auto run = *(const Words<16>*)&shared.results[output][16 * at[3]];
             UNROLL for (int i = 0; i < 4; i++) {
                 odd[i] = tap ? larger(odd[i], run.words[i]) : run.words[i];
@@ -226,7 +228,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) stem(const __grid_
     __syncthreads();
     if constexpr (WGMMA) shared.weights_full.wait(0);
 #pragma unroll 1
-    for (int filter = 0; filter < FILTERS; filter += WIDTH) convolve(args, shared, tile[0], corner, first[2] & 3, filter);
+    for (int filter = 0; filter < FILTERS; filter += WIDTH)
+        convolve(args, shared, tile[0], corner, first[2] & 3, filter);
     if constexpr (POOLS) {
         __syncthreads();
         pool(args, shared, tile);
