@@ -85,9 +85,9 @@ CASES = {
     "im2col": Case(conv("N", 48, "H", "W", 32, ", taps=3, stride=2"), IMAGES, "hopper_conv im2col"),
     "mma, halo": Case(mma_cases.grouped(4, 24, "N", "H", "W", "pad=same, stride=2"), FEW_IMAGES, "mma_halo"),
     "mma, split": Case(
-        mma_cases.grouped(48, 2, "N", "H", 5, zero_point=0), {"N": (1, 2), "H": (1, 9)}, "mma_split"
+        mma_cases.grouped(24, 2, "N", "H", 5, zero_point=0), {"N": (1, 2), "H": (1, 9)}, "mma_split"
     ),
-    "mma, tiles": Case(mma_cases.grouped(64, 2, "N", "H", "W", "pad=2, dilation=2"), FEW_IMAGES, "mma_conv"),
+    "mma, tiles": Case(mma_cases.grouped(32, 2, "N", "H", "W", "pad=9, dilation=9"), FEW_IMAGES, "mma_conv"),
     "im2col, zero padding": Case(
         conv("N", 32, "H", "W", 32, ", taps=4, stride=3", 0), IMAGES, "hopper_conv im2col"
     ),

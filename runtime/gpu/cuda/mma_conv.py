@@ -20,6 +20,7 @@ SHAPES = (
     *((4, 1, 2, 64), (2, 2, 2, 64), (2, 2, 2, 32), (4, 1, 2, 32), (4, 1, 2, 16), (4, 1, 1, 128)),
     *((4, 1, 1, 64), (2, 2, 1, 32), (2, 2, 1, 16), (2, 1, 1, 128), (4, 1, 1, 256)),
 )
+SHORTEST_REQUEST = 72  # bytes: L2 takes as long to serve fewer
 MOST_STAGES = 4
 MOST_STAGES_ALONE = 8  # for a block that has its multiprocessor to itself
 
@@ -133,13 +134,18 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
     products = results * terms / 4096 / mma.MMAS_A_CYCLE
     shared = (loaded + tiling.warps * (16 * tiling.slabs + tiling.width) * terms) / mma.SHARED_BYTES_A_CYCLE
     scattered = 1 + 16 / (tiling.run * conv.outputs.result.itemsize) / 4
-    moved = (loaded * (1.15 if tiling.depth == 64 else 1) + stored * scattered) / mma.L2_BYTES_A_CYCLE
-    memory = (rows * bands.image_units * mma.UNIT / bands.tiles(columns) + stored) / mma.MEMORY_BYTES_A_CYCLE
+    piece = min(bands.span * mma.UNIT, tiling.depth) if bands.count > 1 else tiling.depth
+    fetched = (rows * max(piece + 8, SHORTEST_REQUEST) / piece + columns) * terms
+    moved = (fetched + stored * scattered) / mma.L2_BYTES_A_CYCLE
+    pixels = rows * math.prod(min(axis.stride, axis.taps) for axis in conv.axes)
+    memory = (
+        pixels * bands.image_units * mma.UNIT / bands.tiles(columns) + stored
+    ) / mma.MEMORY_BYTES_A_CYCLE
     epilogue = results * (conv.instructions + (2 * terms / block if block else 0)) / 100 + 40 * tiling.warps
     units = (products + epilogue / 2, shared, moved, memory)
     busy = max(units) + 0.15 * sum(units)
     loop = max(products, shared, (steps - tiling.stages) * mma.LATENCY / 2 / tiling.stages) + 40 * steps
-    alone = 2 * mma.LATENCY + loop + epilogue * 8 / min(tiling.warps, 8)
+    alone = 2.7 * mma.LATENCY + loop + epilogue * 8 / min(tiling.warps, 8)
     each = ceil_div(_tiles(conv, tiling), target.multiprocessors)
     times = (each * busy, ceil_div(each, tiling.blocks) * alone)
     return max(times) + 0.3 * min(times)

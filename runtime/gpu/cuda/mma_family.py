@@ -13,7 +13,7 @@ from runtime.gpu.problem.unfit import Unfit
 
 KERNELS = {"mma_conv": mma_conv, "mma_split": mma_split, "mma_halo": mma_halo}
 MOST_TILINGS, MOST_BESIDE_HOPPERS = 5, 3
-WIDEST_GROUP = 64
+WIDEST_GROUP = 32
 HOPELESS = 2.0  # times the best's cycles
 
 

@@ -89,7 +89,7 @@ def tilings(conv: Conv, target: Target) -> Iterator[Tiling]:
 
 
 def _slabs(conv: Conv) -> Iterator[Slab]:
-    """For the width of warp that does the least work, slabs that are whole sectors, or whole pixels."""
+    """For the width of warp that does the least work, slabs that are whole units, or whole pixels."""
     options = []
     for width in (8, 16, 24, 32):
         bands = conv.bands(width)
@@ -100,7 +100,7 @@ def _slabs(conv: Conv) -> Iterator[Slab]:
         return
     slab = min(options, key=lambda s: s.bands.count * s.across * sum(_turn_cycles(conv, s)))
     counts = range(1, min(MOST_WARPS // slab.across, slab.bands.count) + 1)
-    whole = [n for n in counts if n == slab.bands.count or n * slab.bands.filters % SECTOR == 0]
+    whole = [n for n in counts if n == slab.bands.count or n * slab.bands.filters % UNIT == 0]
     useful = [n for n in whole if n == whole[-1] or n & (n - 1) == 0 < n * slab.bands.filters - SECTOR]
     yield from (replace(slab, count=n) for n in useful or counts[-1:])
 
@@ -170,7 +170,7 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
     stored = tiling.pixels * slab.filters * conv.outputs.result.itemsize
     copies = (loaded + stored) / (32 * UNIT) * 30  # instructions
     products, shared, issued = (turns * slab.across * n for n in _turn_cycles(conv, slab))
-    moved = (loaded * (1 + 2 / slab.span) + stored * (1 + SECTOR / slab.filters)) / mma.L2_BYTES_A_CYCLE
+    moved = (loaded * (1 + 4 / slab.span) + stored * (1 + 2 * SECTOR / slab.filters)) / mma.L2_BYTES_A_CYCLE
     memory = (
         tiling.pixels * math.prod(a.stride for a in conv.axes) * slab.span * UNIT + stored
     ) / mma.MEMORY_BYTES_A_CYCLE
@@ -181,14 +181,14 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
         moved,
         memory,
     )
-    busy = max(units) + 0.2 * sum(units)
+    busy = 0.8 * max(units) + 0.12 * sum(units)
     turn = 100 + 30 * slab.slices + sum(_turn_cycles(conv, slab)[::2]) * 3
     alone = max(ceil_div(turns, tiling.down) * turn + copies / tiling.warps * 3 + 200, 1.5 * mma.LATENCY)
     rounds = ceil_div(tiles, tiling.walkers)
     each = max(tiles * slab.number / target.multiprocessors, rounds)
     weights = slab.slices * slab.width * 32 * tiling.warps * min(tiling.blocks, each) / mma.L2_BYTES_A_CYCLE
     times = (each * busy, rounds * alone)
-    return mma.LATENCY + weights + max(times) + 0.3 * min(times)
+    return mma.LATENCY + weights + max(times) + 0.15 * min(times)
 
 
 def launches(conv: Conv, tiling: Tiling) -> list[Launch]:
