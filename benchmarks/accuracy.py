@@ -15,7 +15,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +46,7 @@ class Model:
 
 MODELS = {
     "minilm": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", ("last_hidden_state",)),
-    "bert": Model(
-        "google-bert/bert-base-uncased", "AutoModel", ("last_hidden_state", "pooler_output"), graph="bert.og"
-    ),
+    "bert": Model("google-bert/bert-base-uncased", "AutoModel", ("embedding",), graph="bert.og"),
     "distilbert": Model(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         "AutoModelForSequenceClassification",
@@ -82,7 +80,8 @@ class Float(torch.nn.Module):
             )
             inputs = ((inputs[0].permute(0, 3, 1, 2).float() / 255 - mean) / deviation,)
         results = self.model(*inputs)
-        return tuple(results[name] for name in self.about.outputs)
+        # `pooled` makes the embedding of the hidden states.
+        return tuple(results[name.replace("embedding", "last_hidden_state")] for name in self.about.outputs)
 
 
 def photos(files: Sequence[Path]) -> Batch:
@@ -146,6 +145,18 @@ def same_alone(engine: runtime.Engine, batch: Batch) -> int:
     return same
 
 
+def quantized(peer: Float, batches: list[Batch], given: argparse.Namespace) -> opgraph.Quantized:
+    model, options = peer.about, {"dtype": given.dtype, "device": given.device}
+    if model.graph:
+        graph = opgraph.read(resources.path(f"graphs/{model.graph}"))
+        graph = replace(graph, outputs=tuple(each for each in graph.outputs if each.name in model.outputs))
+        weights = transformers.utils.cached_file(model.checkpoint, "model.safetensors")
+        return opgraph.quantize(graph, batches, weights, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        export(peer, {name: x[:2] for name, x in batches[0].items()}, file := Path(folder, "float.onnx"))
+        return opgraph.quantize(file, batches, **options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -156,6 +167,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="score only every Nth sample")
     parser.add_argument("--save", type=Path, metavar="FILE.og", help="keep the quantized graph")
+    parser.add_argument("--load", type=Path, metavar="FILE.og", help="score a graph that was kept")
     given = parser.parse_args()
     model = MODELS[given.model]
     torch.set_grad_enabled(False)
@@ -163,24 +175,18 @@ def main() -> None:
     calibrating, scored, make = samples(model, given.data)
     scored = scored[:: given.every]
 
-    with tempfile.TemporaryDirectory() as folder:
-        source, weights = Path(folder, f"{given.model}.onnx"), None
-        if model.graph:
-            source = resources.path(f"graphs/{model.graph}")
-            weights = transformers.utils.cached_file(model.checkpoint, "model.safetensors")
-        else:
-            export(peer, make(calibrating[:2]), source)
-        data = in_batches(calibrating, make)
-        result = opgraph.quantize(source, data, weights, dtype=given.dtype, device=given.device)
-    if given.save:
-        result.save(given.save)
-    plan = opgraph.compile(result.graph)
-    ops = Counter(node.op for node in result.graph.nodes)
-    blocks = sum(node.op == "dynamic_quantize" and "block" in node.attributes for node in result.graph.nodes)
-    print(f"{given.model} in {given.dtype}: calibrated on {result.samples}, scored on {len(scored)}")
-    print(
-        f"block scales in {blocks} of {ops['attention']} layers; {len(result.fallbacks)} values left in float"
-    )
+    if given.load:
+        graph = opgraph.read(given.load)
+    else:
+        result = quantized(peer, list(in_batches(calibrating, make)), given)
+        print(f"calibrated on {result.samples}; {len(result.fallbacks)} values left in float")
+        if given.save:
+            result.save(given.save)
+        graph = result.graph
+    plan = opgraph.compile(graph)
+    ops = Counter(node.op for node in graph.nodes)
+    blocks = sum(node.op == "dynamic_quantize" and "block" in node.attributes for node in graph.nodes)
+    print(f"{given.model}, scored on {len(scored)}: block scales in {blocks} of {ops['attention']} layers")
     print(f"{sum(map(plan.is_exact, plan.steps))} of {len(plan.steps)} steps are exact", flush=True)
 
     engine = runtime.Engine(plan, given.device, tune=False)
