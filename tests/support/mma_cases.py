@@ -54,6 +54,7 @@ CASES = {
     "short blocks": (("mma_conv",), matmul_cases.block_scales("130", 150, 96, block=32, dtype="f32")),
     "long blocks": (("mma_conv",), matmul_cases.block_scales("2, 60", 700, 128, block=512)),
     "quantized blocks": (("mma_conv",), matmul_cases.quantizing("3, 61", 256, 500)),
+    "quantized wide blocks": (("mma_conv",), matmul_cases.quantizing("3, 31", 128, 384, block="block=256")),
     "quantized rows": (("mma_conv",), matmul_cases.quantizing("2, 65", 96, 90, block="", rest="|> relu")),
     "patches": (("mma_conv",), matmul_cases.patches(3, 58, 72, 14, 120)),
 }

@@ -18,7 +18,8 @@ from runtime.gpu.problem.views import round_up, row_major
 SHAPES = (
     *((2, 2, 4, 64), (4, 2, 4, 64), (4, 1, 4, 64), (4, 1, 2, 128), (4, 2, 2, 64), (4, 1, 2, 96)),
     *((4, 1, 2, 64), (2, 2, 2, 64), (2, 2, 2, 32), (4, 1, 2, 32), (4, 1, 2, 16), (4, 1, 1, 128)),
-    *((4, 1, 1, 64), (2, 2, 1, 32), (2, 2, 1, 16), (2, 1, 1, 128), (4, 1, 1, 256)),
+    *((4, 1, 1, 64), (2, 2, 1, 32), (2, 2, 1, 16), (2, 1, 1, 128)),
+    *((2, 4, 4, 64), (1, 4, 4, 64), (2, 2, 2, 128), (1, 4, 1, 64)),
 )
 SHORTEST_REQUEST = 72  # bytes: L2 takes as long to serve fewer
 MOST_STAGES = 4
@@ -74,12 +75,22 @@ def _run(conv: Conv, width: int, columns: int) -> int:
 
 
 def _quantized_runs(conv: Conv, tiling: Tiling) -> int:
-    """How many of a thread's runs a block has, or 0 if some block would lie in two warps."""
-    if not (quantized := conv.quantized):
+    """How many of a thread's runs a block has. 0 unless a warp holds whole blocks, or the tile is one."""
+    if not conv.quantized:
         return 0
-    block = tiling.width if conv.w.shape[0] <= min(quantized.block, tiling.width) else quantized.block
+    block = (
+        tiling.columns
+        if conv.w.shape[0] <= min(conv.quantized.block, tiling.columns)
+        else conv.quantized.block
+    )
+    if block == tiling.columns and tiling.across > 1:
+        return tiling.width // (4 * tiling.run)
     runs, left = divmod(block, 4 * tiling.run)
     return 0 if left or tiling.width % block or tiling.across > 1 else runs
+
+
+def _peak_sharers(conv: Conv, tiling: Tiling) -> int:
+    return tiling.across if conv.quantized else 1
 
 
 def _steps(conv: Conv, tiling: Tiling) -> int:
@@ -105,7 +116,8 @@ def _has_early_operands(conv: Conv, tiling: Tiling) -> bool:
 
 def _shared(conv: Conv, tiling: Tiling) -> int:
     table = wgmma.table_bytes(conv.operand_bytes[0], tiling.columns, tiling.run)
-    return tiling.stages * (tiling.rows + tiling.columns) * tiling.depth + round_up(table, 128)
+    peaks = 4 * tiling.rows * tiling.across if _peak_sharers(conv, tiling) > 1 else 4
+    return tiling.stages * (tiling.rows + tiling.columns) * tiling.depth + round_up(table + peaks, 128)
 
 
 def _with_stages(conv: Conv, tiling: Tiling, target: Target) -> Tiling | None:
@@ -173,7 +185,7 @@ def launches(conv: Conv, tiling: Tiling) -> list[Launch]:
     )
     source.define(STORED_CHANNELS=written[bool(quantized)].result.shape[-1], BLOCK=problem.product.block)
     source.define(EARLY_OPERANDS=_has_early_operands(conv, tiling))
-    source.define(QUANTIZED_RUNS=_quantized_runs(conv, tiling))
+    source.define(QUANTIZED_RUNS=_quantized_runs(conv, tiling), PEAK_SHARERS=_peak_sharers(conv, tiling))
     source.live_rows(problem.live)
     source.formula(outputs, stored=not quantized)
     optional = dict(zip(("Bytes", "Peaks"), (other.result for other in others), strict=False))

@@ -24,6 +24,7 @@ struct Shared {
         Words<16> rows[TILE_HEIGHT][UNITS], weights[SLICES][2 * TILE_WIDTH];
     } stages[STAGES];
     FixedTable<Formula, RUN, TILE_WIDTH, CHANNELS> fixed;
+    float peaks[PEAK_SHARERS > 1 ? TILE_HEIGHT : 1][PEAK_SHARERS];
 };
 static_assert(sizeof(Shared) <= SHARED);
 
@@ -123,6 +124,23 @@ struct BlockScales {
     }
 };
 
+// Joins the peaks of a slab's rows, where a block of scales is as wide as the tile and several warps hold it.
+struct JoinedPeaks {
+    static constexpr int SHARERS = PEAK_SHARERS;
+    Shared& shared;
+    int row, across;
+    bool has_columns;
+
+    DEVICE void operator()(float (&peaks)[2]) const {
+        if constexpr (SHARERS > 1) {
+            UNROLL for (int r = 0; r < 2; r++)
+                if (threadIdx.x % 4 == r) shared.peaks[row + 8 * r][across] = has_columns ? peaks[r] : 0;
+            __syncthreads();
+            UNROLL for (int i = 0; i < 2 * SHARERS; i++) peaks[i % 2] = op_max(peaks[i % 2], shared.peaks[row + i % 2 * 8][i / 2]);
+        }
+    }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_conv(const __grid_constant__ Args args) {
     Shared& shared = shared_memory<Shared>();
     const int down = warp_index() / ACROSS, across = warp_index() % ACROSS, t = threadIdx.x % 4;
@@ -186,9 +204,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_conv(const __g
 
     const auto store = [&](const auto& totals) {
         if constexpr (QUANTIZED_RUNS) {
+            const auto& table = *(const FixedTable<Formula, RUN, WIDTH, CHANNELS>*)(shared.fixed.entries + 4 * RUNS * across);
+            const bool has_columns = CHANNELS % TILE_WIDTH == 0 || tile.first + across * WIDTH < CHANNELS;
+            UNROLL for (Row& each : rows) each.inside &= has_columns;
             UNROLL for (int r = 0; r < 2 * SLABS; r += 2)
                 quantize_rows<Formula, Bytes, Peaks, QUANTIZED_RUNS>(
-                    args, rows + r, channel, totals[r / 2], shared.fixed, varying + r);
+                    args, rows + r, channel, totals[r / 2], table, varying + r,
+                    JoinedPeaks{shared, int(row - top) + 8 * r, across, has_columns});
         } else {
             UNROLL for (int i = 0; i < RUNS; i++) {
                 const auto fixed = shared.fixed.entries[(across * RUNS + i) * 4 + t];
