@@ -212,12 +212,13 @@ def measure(case: Case, workers: Workers, peers: list[str], *, profile: bool) ->
 def add_engine_options(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", nargs="+", choices=["cudnn", "cuda"], help="limit the engines to these")
     parser.add_argument("--no-tune", action="store_true", help="take the first kernel that works")
+    parser.add_argument("--no-hopper", action="store_true", help="bar Hopper's instructions, and cuDNN")
     parser.add_argument("--lock", type=Path, default=Path(tempfile.gettempdir(), "opgraph-timing.lock"))
     parser.add_argument("--json", type=Path, help="write the figures here too")
 
 
 def engine_options(args: Namespace) -> dict[str, Any]:
-    return {"backends": args.backend, "tune": not args.no_tune}
+    return {"backends": args.backend, "tune": not args.no_tune, "hopper": not args.no_hopper}
 
 
 def add_options(parser: ArgumentParser, peers: Sequence[str]) -> None:

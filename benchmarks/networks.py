@@ -68,23 +68,23 @@ def in_fp16(graph: Graph) -> Graph:
     return check(replace(graph, params=tuple(params), nodes=tuple(nodes)))
 
 
-def measure(graph: Graph, images: np.ndarray, peers: list[str], backends: list[str] | None) -> dict[str, Any]:
+def measure(graph: Graph, images: np.ndarray, peers: list[str], options: dict[str, Any]) -> dict[str, Any]:
     """Milliseconds for each contender, once their answers have been checked."""
     x, dims = cupy.asarray(images), {"N": len(images)}
     plan = opgraph.compile(graph, dims=dims)
     calls: dict[str, Callable[[], object]] = {}
     logits: dict[str, Any] = {}
 
-    def enter(name: str, plan: opgraph.Plan, backends: list[str] | None) -> None:
-        engine = runtime.Engine(plan, "cuda", backends=backends)
+    def enter(name: str, plan: opgraph.Plan, **options: Any) -> None:
+        engine = runtime.Engine(plan, "cuda", **options)
         out = engine({"image": x})
         calls[name], (logits[name],) = lambda: engine({"image": x}, out), out.values()
 
-    enter("opgraph", plan, backends)
+    enter("opgraph", plan, **options)
     if "cudnn" in peers:
-        enter(PEERS["cudnn"], plan, ["cudnn"])
+        enter(PEERS["cudnn"], plan, backends=["cudnn"])
     if "fp16" in peers:
-        enter(PEERS["fp16"], opgraph.compile(in_fp16(graph), dims=dims), None)
+        enter(PEERS["fp16"], opgraph.compile(in_fp16(graph), dims=dims))
     if {"eager", "compile"}.intersection(peers):
         network, shared = pytorch_network(plan.graph), torch.from_dlpack(x)
         torch._dynamo.reset()
@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument(
         "--backend", nargs="+", choices=["cudnn", "cuda"], help="limit the int8 engine to these"
     )
+    parser.add_argument("--no-hopper", action="store_true", help="bar Hopper's instructions, and cuDNN")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
@@ -136,11 +137,11 @@ def main() -> None:
         images = np.resize(next(of_photos(args.photos, frame).rows(len(images))), images.shape)
     card = torch.cuda.get_device_name()
     print(f"{card}, PyTorch {torch.__version__}; medians of {TURNS * CALLS} calls")
-    results = []
+    results, options = [], {"backends": args.backend, "hopper": not args.no_hopper}
     for model in args.models:
         graph = load(model, images)
         for batch in args.batch:
-            results.append(result := measure(graph, images[:batch], args.against, args.backend))
+            results.append(result := measure(graph, images[:batch], args.against, options))
             print(f"\n{graph.name}, batch {batch}")
             for name, ms in result["ms"].items():
                 ratio = ms / result["ms"]["opgraph"]
