@@ -15,6 +15,7 @@ from runtime.gpu.problem.views import round_up
 
 _REGISTERS, _MAX_THREADS = 1 << 16, 2048  # of a multiprocessor
 _MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS = 120, 104
+_MAX_SHARED = 99 << 10  # larger tiles leave a block alone on its multiprocessor
 _WIDTHS = (16, 32, 48, 64, 80, 96, 128)
 _SPARE_REGISTERS = 36  # of a thread, for addresses and the formula
 # The model's constants are fitted to timings on an H100.
@@ -26,6 +27,7 @@ _SETUP_INSTRUCTIONS, _STRIP_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _TURN_INSTRUCTIONS
 )  # of a warp
 _PIECE_INSTRUCTIONS, _PRODUCT_INSTRUCTIONS = 2, 1.27  # what tensor cores and dp4a count for
 _UNEVEN_WARPS = 1.08  # the cost of a block whose warps do not divide among the four schedulers
+_LONE_BLOCK = 0.2  # what its barriers cost a block that has a multiprocessor to itself
 _BLOCK_CYCLES, _LATE_TAPS_CYCLES = 2600, 200  # that a block spends waiting for memory and at barriers
 _LONE_WARP_CYCLES = 1.1  # for each instruction, where no other warp fills its stalls
 _BYTES_PER_CYCLE = 23  # between one multiprocessor and L2
@@ -236,10 +238,11 @@ class Tiling:
         share = self.blocks / target.multiprocessors
         turns = math.ceil(share) if share < 4 else share + 0.5
         issuing = turns * issued / 4 * (_UNEVEN_WARPS if self.warps % 4 else 1)
+        issuing *= 1 + _LONE_BLOCK / (resident := self.resident(target))
         latency = (
             _BLOCK_CYCLES + longest * _LONE_WARP_CYCLES + _LATE_TAPS_CYCLES * (not self.is_eager(target))
         )
-        waiting = max(turns / self.resident(target), 1) * latency
+        waiting = max(turns / resident, 1) * latency
         return math.hypot(issuing, turns * moved / _BYTES_PER_CYCLE, waiting)
 
 
@@ -277,7 +280,7 @@ def _fitting(shape: Shape, target: Target) -> Iterator[Tiling]:
             for images, warps in itertools.product(counts, (4, 6, 8)):
                 tiling = Tiling(shape, strip, width, images, bands, strips, warps)
                 is_even = not shape.pieces or warps % (width // (16 * tiling.filter_tiles)) == 0
-                if is_even and tiling.resident(target):
+                if is_even and tiling.shared <= _MAX_SHARED and tiling.resident(target):
                     yield tiling
 
 
