@@ -10,7 +10,7 @@
 struct ImageTotals {
     using Each = Either<SQUARES, Moments<X::Element, RUN>, Totals<X::Element, RUN, IS_MAX, MOST_STEPS>>;
     using Value = Either<IS_WIDE, i64, Either<IS_INTEGER<X::Element>, int, float>>;
-    static constexpr int ITEMS = IMAGES * LANES, AT_ONCE = minimum(MOST_STEPS, 8);
+    static constexpr int ITEMS = IMAGES * LANES, AT_ONCE = SQUARES ? 8 : minimum(MOST_STEPS, 8);
     alignas(16) Value parts[SPLIT][ITEMS * RUN];
 
     // Over the pixels from `first` up to `last`. A barrier must follow.
@@ -30,8 +30,8 @@ struct ImageTotals {
                     Pixels::split(args, pixel + i * SPLIT, at + 1);
                     runs[i] = X::load<RUN>(args, at, pixel + i * SPLIT < last ? count : 0);
                 }
-                UNROLL for (int i = 0; i < AT_ONCE; i++)
-                    if (pixel + i * SPLIT < last) totals.take(runs[i]), terms++;
+                UNROLL for (int i = 0; i < AT_ONCE; i += SQUARES ? 4 : 1)
+                    if (pixel + i * SPLIT < last) totals.take(runs + i), terms++;
             }
             UNROLL for (int i = 0; i < RUN; i++) parts[part][item * RUN + i] = totals.template get<Value>(i, terms);
         }

@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sliding_pool(const __grid_
             auto run = nothing;
             if (deep.has(z) && down.has(down.first + y) && across.has(x))
                 run = X::load_from<RUN>(args, origin + X::Strides::dot(args, step), readable);
-            if (i) line.take(run);
+            if (i) line.take(&run);
             else line = Pooled::of(run);
         }
         UNROLL for (int row = 0; row < ROWS; row++) {

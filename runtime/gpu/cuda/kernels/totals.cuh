@@ -47,7 +47,7 @@ template <class T, int N, bool IS_MAX, i64 MOST> struct Totals {
         }
     }
 
-    DEVICE void take(const Pack<T, N>& run) { take(of(run)); }
+    DEVICE void take(const Pack<T, N>* run) { take(of(*run)); }
 
     // Paired maxima, as they are stored.
     DEVICE Pack<T, N> largest() const {
@@ -77,10 +77,16 @@ template <class T, int N> struct Moments {
 
     static DEVICE Moments none() { return {}; }
 
-    DEVICE void take(const Pack<T, N>& run) {
-        UNROLL for (int i = 0; i < N; i++) {
-            const int x = run.template get<int>(i);
-            sums[i] += x, squares[i] += x * x;
+    // Four runs, of which those that are missing are zero.
+    DEVICE void take(const Pack<T, N>* runs) {
+        using Word = Either<SAME<T, i8>, int, u32>;
+        UNROLL for (int i = 0; i < N; i += 4) {
+            u32 words[4] = {runs[0].words[i / 4], runs[1].words[i / 4], runs[2].words[i / 4], runs[3].words[i / 4]};
+            transpose_bytes(words);
+            UNROLL for (int c = i; c < minimum(i + 4, N); c++) {
+                sums[c] = __dp4a((Word)words[c % 4], (Word)0x01010101, (Word)sums[c]);
+                squares[c] = __dp4a((Word)words[c % 4], (Word)words[c % 4], (Word)squares[c]);
+            }
         }
     }
 
