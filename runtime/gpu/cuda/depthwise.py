@@ -58,7 +58,7 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
     )
     if not fitting:
         yield Refusal("cuda", "depthwise", "the window does not fit in registers")
-    for rows, columns in fitting[:3]:
+    for rows, columns in fitting[: 3 if is_small(problem) and problem.uses == 1 else 1]:
         yield Offer("cuda", f"depthwise {rows}x{columns}", partial(_launches, problem, rows, columns))
 
 

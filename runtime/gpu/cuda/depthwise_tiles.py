@@ -83,7 +83,8 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
         return
     expand, conv = problems[0] if len(problems) > 1 else None, problems[-1]
     # Where several steps read its bytes, the likely winner is a longer span with a squeeze-and-excite.
-    for tiling in ranked(expand, conv, target)[: 1 if conv.uses > 1 and conv.result.itemsize == 1 else None]:
+    is_shared = conv.uses > 1 and conv.result.itemsize == 1
+    for tiling in ranked(expand, conv, target)[: int(not expand) if is_shared else None]:
         yield Offer("cuda", name(tiling), partial(launches, expand, conv, tiling, target))
 
 
