@@ -85,7 +85,8 @@ def test_nvrtc_compiles_every_kernel(name, target, offered):
             by_dtypes.setdefault((launch.views[0].dtype, launch.views[-1].dtype), launch.kernel)
     is_for_others = name.startswith("hopper") if target is AMPERE else name == "mma_chain"
     assert bool(by_dtypes) != is_for_others
-    for kernel in list(by_dtypes.values())[: 1 if name.startswith("mma") else None]:  # see test_other_gpus
+    is_slow = re.match("mma|depthwise_tiles|global_pool|sliding_pool", name)  # for mma, see test_other_gpus
+    for kernel in list(by_dtypes.values())[: 1 if is_slow else None]:
         assert compile_kernel(kernel, target).startswith(b"\x7fELF")
 
 

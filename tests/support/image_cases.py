@@ -62,6 +62,7 @@ CASES = {
         "depthwise_tiles",
         alone(1, 20, 19, 70, 3, "dilation=3, pad=3", after="add(x) |> rounded"),
     ),
+    "widely dilated": (r"depthwise \d", alone(2, 22, 33, 29, 3, "dilation=[12, 5], pad=[12, 5]")),
     "1x13, unpadded": ("depthwise_tiles", alone(2, 16, 5, 40, "1, 13", "stride=[1, 3]")),
     "expanded": ("depthwise_tiles", alone(2, 24, 20, 28, 3, wide=144, after="spelt_out")),
     "expanded, deep": ("depthwise_tiles", alone(3, 112, 7, 7, 5, wide=200)),

@@ -20,8 +20,15 @@ def is_depthwise(problem: Problem) -> bool:
 
 
 def is_small(problem: Problem) -> bool:
-    """Whether one dp4a does a row of its window, so that a tile in shared memory saves little."""
-    return upper(problem.sources[1].shape[-1]) <= 4
+    """Whether a tile in shared memory saves little: one dp4a does a row of the window, or that is sparse."""
+    return upper(problem.sources[1].shape[-1]) <= 4 or max(_spacings(problem)) > 2
+
+
+def _spacings(problem: Problem) -> tuple[int, ...]:
+    """How far apart a thread's outputs are, down and across, so that they share pixels despite a dilation."""
+    slide = problem.product.slide
+    assert slide
+    return (1, *(d if s == 1 else 1 for s, d in zip(slide.stride, slide.dilation, strict=True)))[-2:]
 
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
@@ -41,15 +48,19 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
             problem.tuned.each(problem.result.shape[2:]),
         )
     )
+    spacings = _spacings(problem)
     planes = problem.tuned(x.shape[0] * x.shape[1])
 
     def registers(rows: int, columns: int) -> int:
-        reach = [(n - 1) * stride[a] + (taps[a] - 1) * dilation[a] + 1 for a, n in enumerate((rows, columns))]
+        reach = [
+            (n - 1) * stride[a] + (taps[a] - 1) * dilation[a] // spacings[a] + 1
+            for a, n in enumerate((rows, columns))
+        ]
         return (reach[0] + taps[0] * columns) * ceil_div(reach[1], 4) * 4
 
     def cost(tile: tuple[int, int]) -> float:
         """Words loaded for each useful result, and more where the GPU would not be full."""
-        threads = len(range(0, height, tile[0])) * len(range(0, width, tile[1])) * planes / 4
+        threads = math.prod(map(_threads, (height, width), tile, spacings)) * planes / 4
         return (registers(*tile) + 8 * math.prod(tile)) * max(threads, target.multiprocessors * 512)
 
     tiles = {(min(rows, height), min(columns, width)) for rows in (1, 2, 4, 7, 8, 14) for columns in (1, 2)}
@@ -60,6 +71,10 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
         yield Refusal("cuda", "depthwise", "the window does not fit in registers")
     for rows, columns in fitting[: 3 if is_small(problem) and problem.uses == 1 else 1]:
         yield Offer("cuda", f"depthwise {rows}x{columns}", partial(_launches, problem, rows, columns))
+
+
+def _threads(size: int, tile: int, spacing: int) -> int:
+    return ceil_div(size, tile * spacing) * spacing
 
 
 def _launches(problem: Problem, rows: int, columns: int) -> list[Launch]:
@@ -77,7 +92,7 @@ def _launches(problem: Problem, rows: int, columns: int) -> list[Launch]:
     w = in_2d(arranged(w, (1, *range(2, w.rank), 0), launches, align=1)).permuted((3, 1, 2, 0))
     problem = problem.reshape_outputs(in_2d)
     batch, *sizes, channels = problem.result.shape
-    tiles = [ceil_div(size, tile) for size, tile in zip(sizes, (rows, columns), strict=True)]
+    tiles = list(map(_threads, sizes, (rows, columns), spacings := _spacings(problem)))
     work = (batch, *tiles, ceil_div(channels, 4))
     source = KernelSource("depthwise")
     source.sizes(Work=work, Channels=channels)
@@ -88,7 +103,8 @@ def _launches(problem: Problem, rows: int, columns: int) -> list[Launch]:
         taps, size, pad = w.shape[1 + axis], x.shape[1 + axis], pads[axis][0]
         last = (tiles[axis] * tile - 1) * stride + (taps - 1) * dilation
         leaves = upper(pad) > 0 or upper(last - size) >= 0
-        constants = {"STRIDE": stride, "DILATION": dilation, "TAPS": taps, "CHECK": leaves}
+        constants = {"STRIDE": stride, "DILATION": dilation // spacings[axis], "SPACING": spacings[axis]}
+        constants |= {"TAPS": taps, "CHECK": leaves}
         source.define(**{f"{name}_{letter}": value for name, value in constants.items()})
         source.sizes(**{f"Pad{letter}": pad, f"Image{letter}": size, f"Out{letter}": sizes[axis]})
     source.tensor("X", x)

@@ -25,6 +25,7 @@ from runtime.gpu.problem.varying import varies
 from runtime.gpu.problem.views import View, allocate, channels_last, repacked, round_up, row_major
 
 _MAX_TILINGS = 2
+_MAX_DILATION = 4  # beyond which a tile is mostly halo
 _LOOKUP_INSTRUCTIONS = 4
 
 
@@ -37,9 +38,11 @@ def _takes(problem: Problem) -> bool:
     """Whether it is a depthwise conv of bytes in 1-D or 2-D, with one constant i8 filter a channel."""
     if not has_plain_weights(problem) or not is_depthwise(problem):
         return False
-    x, w = problem.sources
+    (x, w), slide = problem.sources, problem.product.slide
+    assert slide
     return (
         x.rank <= 4
+        and max(slide.dilation) <= _MAX_DILATION
         and w.shape[0] == x.shape[1]
         and bool(x.size)
         and not varies(x.shape[1], *(before for before, _ in problem.pads()))

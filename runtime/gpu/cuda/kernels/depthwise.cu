@@ -8,6 +8,7 @@
 //     column 1      0 w0 w1 w2
 //
 // The thread walks down the image, and adds each row that it loads to every output that wants it.
+// Along an axis with a dilation and no stride, its outputs lie SPACING apart, and so share their pixels.
 #include "problem.cuh"
 
 constexpr int SPAN = (COLUMNS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1, QUADS = (SPAN + 3) / 4;
@@ -31,7 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const __grid_con
     if (!CONSTANT_WEIGHTS) await_inputs();
     Index at[4];
     Work::split(args, minimum<Index>(thread, Work::product(args) - 1), at);
-    const Index top = at[1] *= ROWS, left = at[2] *= COLUMNS;
+    const Index top = at[1] = at[1] / SPACING_H * (ROWS * SPACING_H) + at[1] % SPACING_H;
+    const Index left = at[2] = at[2] / SPACING_W * (COLUMNS * SPACING_W) + at[2] % SPACING_W;
     const int count = run_length<4, Channels>(args, at[3] *= 4);
 
     u32 weights[TAPS_H][COLUMNS][QUADS][4];
@@ -60,9 +62,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const __grid_con
     u32 pixels[HEIGHT][QUADS][4];
     UNROLL for (int y = 0; y < HEIGHT; y++) {
         UNROLL for (int x = 0; x < 4 * QUADS; x++) {
-            const Index step[4] = {0, y, x, 0};
-            const bool row_inside = !CHECK_H || (u32)(corner[1] + y) < ImageH::of(args);
-            const bool inside = x < SPAN && row_inside && (!CHECK_W || (u32)(corner[2] + x) < ImageW::of(args));
+            const Index step[4] = {0, y * SPACING_H, x * SPACING_W, 0};
+            const bool row_inside = !CHECK_H || (u32)(corner[1] + step[1]) < ImageH::of(args);
+            const bool inside = x < SPAN && row_inside && (!CHECK_W || (u32)(corner[2] + step[2]) < ImageW::of(args));
             u32& word = pixels[y][x / 4][x % 4] = (X_FILL & 0xff) * 0x01010101u;
             if (inside) word = X::load_from<4>(args, origin + X::Strides::dot(args, step), count).words[0];
         }
@@ -81,9 +83,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const __grid_con
                     sum[c] = dot4<SAME<X::Element, i8>>(pixels[y][quad][c], weights[r][column][quad][c], sum[c]);
                 }
             }
-            at[1] = top + row, at[2] = left + column;
-            if (r < TAPS_H - 1 || (!OutH::is_multiple(ROWS) && at[1] >= OutH::of(args))) continue;
-            if (!OutW::is_multiple(COLUMNS) && at[2] >= OutW::of(args)) continue;
+            at[1] = top + row * SPACING_H, at[2] = left + column * SPACING_W;
+            if (r < TAPS_H - 1 || (!OutH::is_multiple(ROWS * SPACING_H) && at[1] >= OutH::of(args))) continue;
+            if (!OutW::is_multiple(COLUMNS * SPACING_W) && at[2] >= OutW::of(args)) continue;
             Formula::Varying<4> varying;
             varying.load(args, at, count);
             finish<Formula>(args, at, sum, count, fixed, varying);
