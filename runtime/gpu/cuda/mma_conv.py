@@ -62,7 +62,8 @@ def tilings(conv: Conv, target: Target) -> Iterator[Tiling]:
         for depth in (64, 128)[: 1 + (terms > 64)]:
             tiling = Tiling(*shape, depth, _run(conv, shape[3], columns))
             holds_blocks = _quantized_runs(conv, tiling) if conv.quantized else tiling.width <= 128
-            if holds_blocks and (fitted := _with_stages(conv, tiling, target)):
+            has_copies_for_all = tiling.rows * depth >= 32 * tiling.warps * mma.UNIT
+            if holds_blocks and has_copies_for_all and (fitted := _with_stages(conv, tiling, target)):
                 yield fitted
 
 
