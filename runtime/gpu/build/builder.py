@@ -61,7 +61,7 @@ class Builder:
         problems = {form: form.counted(each) for form, (_, each) in laid_out.items()}
         self.problems = [problem for each in problems.values() for problem in each]
         self.ports = [[laid_out[form][0][p.tensor] for p in plan.inputs + plan.outputs] for form in forms]
-        self.points, self.cache = points, Cache(plan.cache)
+        self.points, self.cache = tuple(points), Cache(plan.cache)
         self.by_point = [
             [replace(problem, tuned=point) for problem in problems[form]]
             for form, point in zip(forms, points, strict=True)
