@@ -42,6 +42,7 @@ class Model:
     mean: tuple[float, ...] = ()
     deviation: tuple[float, ...] = ()
     graph: str | None = None
+    tokens: tuple[str, ...] = ("input_ids", "attention_mask", "token_type_ids")
 
 
 MODELS = {
@@ -51,6 +52,7 @@ MODELS = {
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         "AutoModelForSequenceClassification",
         ("logits",),
+        tokens=("input_ids", "attention_mask"),
     ),
     "dinov2": Model(
         "facebook/dinov2-small", "AutoModel", ("pooler_output",), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -102,9 +104,7 @@ def samples(model: Model, path: Path) -> tuple[list[Any], list[Any], Callable[[S
 
     def tokens(sentences: Sequence[str]) -> Batch:
         found = tokenizer(list(sentences), padding=True, return_tensors="np")
-        return {
-            name: found[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in found
-        }
+        return {name: found[name] for name in model.tokens}
 
     return calibrating, list(others), tokens
 
