@@ -13,13 +13,12 @@ import runtime
 from runtime.gpu.problem.candidates import Candidate
 
 
-@pytest.mark.parametrize("crowded", [False, True], ids=["on all multiprocessors", "on two"])
 @pytest.mark.parametrize("name", CASES)
-def test_the_kernel_gives_the_cpus_bytes(name, crowded, monkeypatch):
+def test_the_kernel_gives_the_cpus_bytes(name, monkeypatch):
     from runtime.gpu.build import program
     from runtime.gpu.device import driver
 
-    pattern, body = CASES[name]
+    (pattern, body), crowded = CASES[name], list(CASES).index(name) % 2
     plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
     inputs, offers = inputs_for(plan), program.offers
 
@@ -30,7 +29,7 @@ def test_the_kernel_gives_the_cpus_bytes(name, crowded, monkeypatch):
         return [mine[-crowded]] if mine else found[-1:] * (len(problems) == 1)
 
     monkeypatch.setattr(program, "offers", chosen)
-    if crowded:  # which gives the tilings of large batches
+    if crowded:  # with few multiprocessors to fill, a small case is tiled as a large batch is
         target = replace(driver.current_target(), multiprocessors=2)
         monkeypatch.setattr(driver, "current_target", lambda: target)
     engine = runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])

@@ -77,7 +77,7 @@ CASES = {
     "excite, wide": (".*excite", image(1, 888, 4, 5) + excited("x", 888, 222, "avg_pool(window=[4, 5])")),
     "excite, of linear layers": (".*excite", LINEAR_EXCITE),
     "gated conv": ("gated_conv", gated(3, 240, 9, 13, 40)),
-    "gated conv, ragged": ("gated_conv", gated(2, 75, 30, 21, 105, "f32[{}]")),
+    "gated conv, ragged": ("gated_conv", gated(2, 75, 30, 21, 27, "f32[{}]")),
     "gated conv, thin": ("gated_conv", gated(2, 32, 40, 33, 16)),
     "global mean": ("global_pool", pooled(9, 200, 7, 9, "global_avg_pool")),
     "global mean, in chunks": ("global_pool", pooled(1, 40, 70, 61, "mean(axes=[2, 3], keep=false)")),

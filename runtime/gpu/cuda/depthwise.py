@@ -20,8 +20,8 @@ def is_depthwise(problem: Problem) -> bool:
 
 
 def is_small(problem: Problem) -> bool:
-    """Whether a tile in shared memory saves little: one dp4a does a row of the window, or that is sparse."""
-    return upper(problem.sources[1].shape[-1]) <= 4 or max(_spacings(problem)) > 2
+    """Whether a tile in shared memory saves little: the window is narrow, or sparse."""
+    return upper(problem.sources[1].shape[-1]) <= 5 or max(_spacings(problem)) > 2
 
 
 def _spacings(problem: Problem) -> tuple[int, ...]:
@@ -69,7 +69,7 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
     )
     if not fitting:
         yield Refusal("cuda", "depthwise", "the window does not fit in registers")
-    for rows, columns in fitting[: 3 if is_small(problem) and problem.uses == 1 else 1]:
+    for rows, columns in fitting[: 1 if not is_small(problem) else 3 if problem.uses == 1 else 2]:
         yield Offer("cuda", f"depthwise {rows}x{columns}", partial(_launches, problem, rows, columns))
 
 

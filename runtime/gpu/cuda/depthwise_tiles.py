@@ -154,7 +154,7 @@ def launches(
     source.define(X_SLOT=0, EXPANDS=bool(expand), SUMS=bool(sums), EAGER=is_eager)
     source.define(FILL=conv.product.x_fill - conv.product.x_offset)
     source.define(CHANNELS=shape.channels, READ_CHANNELS=x.shape[3], STORED_CHANNELS=outputs.result.shape[3])
-    source.define(AT_ONCE=tiling.at_once(target), AHEAD=tiling.ahead(target))
+    source.define(AT_ONCE=tiling.at_once(target))
     source.define(PIECES=max(shape.pieces, 1), FILTER_TILES=tiling.filter_tiles)
     source.sizes(
         ImageH=x.shape[1], ImageW=x.shape[2], Out=outputs.result.shape[:3], Tiles=_tiles(conv, tiling)

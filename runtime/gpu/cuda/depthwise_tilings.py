@@ -196,10 +196,6 @@ class Tiling:
         most = 4 if self.is_eager(target) else (self.registers() - _SPARE_REGISTERS) // 9
         return ceil_div(each, ceil_div(each, most))
 
-    def ahead(self, target: Target) -> int:
-        """How many images on lies the tile that the next block in this one's place will take."""
-        return ceil_div(self.resident(target) * target.multiprocessors * self.shape.batch, self.blocks)
-
     def is_eager(self, target: Target) -> bool:
         """Whether the taps are loaded first of all, as registers are to spare where blocks are few."""
         room = min(_REGISTERS // (32 * round_up(self.warps, 4)) // 2, 255)

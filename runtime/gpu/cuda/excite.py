@@ -66,7 +66,7 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
 def _is_small(pool: GlobalPool, target: Target) -> bool:
     """Whether a block for each image reads them about as fast as the whole GPU would."""
     images, size = pool.problem.tuned.each((pool.x.shape[0], pool.pixels * pool.x.shape[-1]))
-    return size <= 24 << 10 or 2 * images >= target.multiprocessors
+    return size <= 48 << 10 or 2 * images >= target.multiprocessors
 
 
 def _adds_up(convs: Sequence[Problem], pool: Problem) -> bool:

@@ -12,13 +12,15 @@ import numpy as np
 from opgraph.sizes import ceil_div
 from opgraph.steps import Step
 from runtime.gpu.cuda.depthwise_tiles import has_plain_weights, quarters
+from runtime.gpu.cuda.runs import on_merged_pixels
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.cuda.staging import arranged
 from runtime.gpu.cuda.wgmma import with_padding_stored
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
-from runtime.gpu.problem.views import View, channels_last, is_long, merged_axes, repacked, round_up
+from runtime.gpu.problem.views import View, channels_last, is_long, repacked, round_up
 
-_MAX_FILTERS, _MAX_REGISTERS, _THREADS = 128, 200, 128
+_MAX_FILTERS, _MAX_HOPPER_FILTERS = 128, 48  # with more, `hopper_conv` is faster
+_MAX_REGISTERS, _THREADS = 176, 128
 _SHORT_SUM = 256  # channels, which one warp adds up quickly even where warps are few
 _BUSY_WARPS = 8  # to a multiprocessor
 _BIASES = {"i8": 2**23 + 128, "u8": 2**23}  # of `Pack::biased`
@@ -26,11 +28,11 @@ _BIASES = {"i8": 2**23 + 128, "u8": 2**23}  # of `Pack::biased`
 
 def offers(prologue: Problem, conv: Problem, target: Target) -> Iterator[Offer]:
     """`prologue` is from `problem/prologues.py`."""
-    x = prologue.sources[0]
+    x, most = prologue.sources[0], _MAX_HOPPER_FILTERS if target.capability == 90 else _MAX_FILTERS
     is_by_image = not any(
         is_long(size) for view in prologue.operands for size in view.unbroadcast().shape[2:]
     )
-    if not has_plain_weights(conv) or not is_by_image or not x.size or conv.result.shape[1] > _MAX_FILTERS:
+    if not has_plain_weights(conv) or not is_by_image or not x.size or conv.result.shape[1] > most:
         return
     batch, pixels = conv.tuned.each((x.shape[0], math.prod(x.shape[2:])))
     pieces, filters = ceil_div(x.shape[1], 16), _padded(conv.result.shape[1])
@@ -44,7 +46,7 @@ def offers(prologue: Problem, conv: Problem, target: Target) -> Iterator[Offer]:
         return each * max(warps(rows), 2 * _BUSY_WARPS * target.multiprocessors)
 
     if x.shape[1] <= _SHORT_SUM or warps(2) >= _BUSY_WARPS * target.multiprocessors:
-        fitting = [rows for rows in (2, 4, 8) if _registers(rows, pieces, filters) <= _MAX_REGISTERS]
+        fitting = [rows for rows in (2, 4) if _registers(rows, pieces, filters) <= _MAX_REGISTERS]
         for rows in sorted(fitting, key=cost)[:2]:
             yield Offer("cuda", f"gated_conv {8 * rows}", partial(_launches, prologue, conv, rows))
 
@@ -54,7 +56,7 @@ def _padded(filters: int) -> int:
 
 
 def _registers(rows: int, pieces: int, filters: int) -> int:
-    return 44 + rows * (2 + filters // 4 + 4 * min(pieces // 4, 2) + pieces % 4 + min(pieces, 4))
+    return 20 + rows * (2 + filters // 4 + 4 * min(pieces // 4, 2) + pieces % 4 + min(pieces, 4))
 
 
 def _on_biased(step: Step, dtype: str) -> Step | None:
@@ -85,17 +87,9 @@ def _launches(prologue: Problem, conv: Problem, rows: int) -> list[Launch]:
     x = arranged(x, order, staging, tuple((0, -channels % 16 * (axis == 1)) for axis in range(x.rank)))
     outputs = with_padding_stored(conv.reshape_outputs(lambda view: view.permuted(order)))
     before = prologue.reshape_outputs(lambda view: view.permuted(order))
-    views = [x := x.permuted(order), outputs.result, *outputs.operands, *before.operands, before.result]
-    axes = merged_axes([view.strided(view.shape[1:-1], view.strides[1:-1]) for view in views])
-    axes = axes or [(1, (0,) * len(views))]
-    pixels = [size for size, _ in axes]
-    merged = {
-        view: view.strided(
-            (view.shape[0], *pixels, view.shape[-1]),
-            (view.strides[0], *(s[i] for _, s in axes), view.strides[-1]),
-        )
-        for i, view in enumerate(views)
-    }
+    x = x.permuted(order)
+    merged = on_merged_pixels([x, outputs.result, *outputs.operands, *before.operands, before.result])
+    pixels = merged[x].shape[1:-1]
     biased, run = _on_biased(before.step, x.dtype), 4 if filters % 32 else 8
     work, pieces = (x.shape[0], ceil_div(math.prod(pixels), 8 * rows)), ceil_div(channels, 16)
 

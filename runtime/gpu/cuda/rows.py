@@ -103,7 +103,8 @@ def _tiling(problems: Sequence[Problem], axis: int, target: Target) -> Tiling:
         raise Unfit(f"registers hold rows of up to {SLOTS * RUN} elements")
     if any(block != power_of_two_from(block) or not RUN <= block <= 512 * RUN for block in blocks):
         raise Unfit(f"it takes blocks that are powers of two, from {RUN} to {512 * RUN}")
-    fewest = max(min(power_of_two_from(runs), _MIN_LANES), max(blocks, default=0) // RUN)
+    is_wasteful = 0 < runs % _MIN_LANES <= _MIN_LANES // 2  # half of the lanes would idle in the last chunk
+    fewest = max(min(power_of_two_from(runs), _MIN_LANES >> is_wasteful), max(blocks, default=0) // RUN)
     lanes = max(power_of_two_from(ceil_div(runs, _MAX_CHUNKS)), fewest)
     count = problems[0].tuned(math.prod(size for other, size in enumerate(shape) if other != axis))
     threads, registers = max(lanes, _THREADS), 16 * (max(ceil_div(runs, lanes), 2) + 1)

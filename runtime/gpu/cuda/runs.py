@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from opgraph.types import INTEGERS
 from runtime.gpu.cuda.source import run_of
 from runtime.gpu.problem.varying import common_factor, varies
-from runtime.gpu.problem.views import View
+from runtime.gpu.problem.views import View, merged_axes
 
 
 def with_spare(view: View, axis: int = -1, *, written: bool = False) -> View:
@@ -28,3 +30,16 @@ def coalesced_run(result: View, *sources: View) -> int:
     """As `run_of`, but no more than one store of at least a word, so that a warp's stores fill sectors."""
     run = run_of(result, *sources)
     return min(run, max(max(move_bytes(result), 4) // result.itemsize, 1)) if result.strides[-1] == 1 else run
+
+
+def on_merged_pixels(views: Sequence[View]) -> dict[View, View]:
+    """Each of some views of [image, pixel…, channel], on the fewest axes of pixels that suit them all."""
+    axes = merged_axes([view.strided(view.shape[1:-1], view.strides[1:-1]) for view in views])
+    axes = axes or [(1, (0,) * len(views))]
+    return {
+        view: view.strided(
+            (view.shape[0], *(size for size, _ in axes), view.shape[-1]),
+            (view.strides[0], *(strides[index] for _, strides in axes), view.strides[-1]),
+        )
+        for index, view in enumerate(views)
+    }

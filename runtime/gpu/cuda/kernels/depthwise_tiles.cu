@@ -63,7 +63,6 @@ DEVICE const X::Bits* pixel_of(const Args& args, const Quad& quad, int pixel, in
 }
 
 // Fills the tile from memory. A thread turns 8 channels of a quad, and has AT_ONCE such loads in flight.
-// Blocks tend to load and to compute in step, so each also has L2 fetch the tile that lies AHEAD images on.
 struct Loader {
     static constexpr int RUNS = WIDTH / 8;
 
@@ -71,9 +70,6 @@ struct Loader {
 
     DEVICE void fill(const Args& args, Shared& shared, const Tile& tile) const {
         constexpr u32 FLIP = SAME<X::Element, u8> ? 0x80808080 : 0;
-        const int ahead = args.backward ? -AHEAD : AHEAD;
-        const bool has_later = tile.image + ahead >= 0 && tile.image + ahead + IMAGES <= Out::at(args, 0);
-        const i64 later = ahead * X::Strides::at(args, 0);
 #pragma unroll 1
         for (u32 first = threadIdx.x; first < tile.quads * RUNS; first += AT_ONCE * THREADS) {
             u32 words[AT_ONCE][2][4], slots[AT_ONCE];
@@ -87,8 +83,6 @@ struct Loader {
                 UNROLL for (int p = 0; p < 4; p++) {
                     Pack<X::Element, 8> run = {{FILLED ^ FLIP, FILLED ^ FLIP}};
                     if (exists && quad.has(p)) run = X::load_from<8>(args, pixel_of(args, quad, p, channel), count);
-                    if (AHEAD && exists && quad.has(p) && has_later)
-                        prefetch_global(pixel_of(args, quad, p, channel) + later);
                     words[i][0][p] = run.words[0], words[i][1][p] = run.words[1];
                 }
             }
