@@ -260,14 +260,21 @@ def _on_blocks(problems: Sequence[Problem], target: Target, backends: Sequence[s
     if not (found := _thin_conv(problems)) or found[2]:
         return
     cut, conv = blocks.blocked(found[1], found[0])
-    yield from _after_a_cut("blocks", [cut], conv, target, backends)
+    yield from _behind_a_stem(found[1], _after_a_cut("blocks", [cut], conv, target, backends))
 
 
 def _on_patches(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
     *before, conv = problems
     is_made = len(before) == 1 and before[0].step.head is None and _feeds_only(before[0], conv)
     if patches.is_patch_embedding(conv) and (is_made or not before):
-        yield from _after_a_cut("patches", *patches.as_matmul(conv, *before), target, backends)
+        found = _after_a_cut("patches", *patches.as_matmul(conv, *before), target, backends)
+        yield from _behind_a_stem(conv, found)
+
+
+def _behind_a_stem(conv: Problem, found: Offers) -> Offers:
+    """The stem's kernel makes no copy of the image, and is faster wherever it applies."""
+    for offer in found:
+        yield replace(offer, fallback=True) if isinstance(offer, Offer) and stem.is_stem(conv) else offer
 
 
 def _after_a_cut(

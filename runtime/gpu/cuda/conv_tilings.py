@@ -10,7 +10,7 @@ from functools import cached_property
 from opgraph.functions import FUNCTIONS, sequence
 from opgraph.sizes import ceil_div
 from runtime.gpu.cuda import wgmma
-from runtime.gpu.cuda.implicit_gemm import Conv
+from runtime.gpu.cuda.implicit_gemm import SECTOR, Conv
 from runtime.gpu.problem.candidates import Problem, Target
 from runtime.gpu.problem.views import round_up
 
@@ -19,6 +19,9 @@ PROLOGUE_RUN = 8
 LONGEST_BOX = 256
 # Measured on an H100, for one multiprocessor.
 BYTES_A_CYCLE, MOST_BYTES_A_CYCLE = 44, 62  # from L2: when all of them load, and when few do
+UNALIGNED_BYTES_A_CYCLE = 17  # where rows start inside sectors
+CYCLES_A_SHARED_SECTOR = 16  # for a row of results whose ends two blocks write, if it leaves L2
+CACHED_BYTES = 25e6
 CYCLES_A_ROW = 2.2  # that TMA takes, however short the row
 CYCLES_A_STEP = 30  # lost at each wait for a ring
 
@@ -192,9 +195,12 @@ def cycles(tiling: Tiling, target: Target) -> float:
     rate = min(
         MOST_BYTES_A_CYCLE, BYTES_A_CYCLE * target.multiprocessors / min(blocks, target.multiprocessors)
     )
-    loaded = math.prod(tiling.copies) * tiling.stages_a_tile * max(conv.depth / rate, CYCLES_A_ROW)
+    row = max(conv.depth / (rate if conv.reads_whole_sectors else UNALIGNED_BYTES_A_CYCLE), CYCLES_A_ROW)
+    loaded = math.prod(tiling.copies) * tiling.stages_a_tile * row
     weights = width * depth * conv.taps
     moved = loaded + (0 if tiling.resident else weights) / rate + height * width * (1 + varying) / 32
+    if conv.span % SECTOR and tiling.columns > 1 and blocks * tiles * height * conv.span > CACHED_BYTES:
+        moved += height * CYCLES_A_SHARED_SECTOR
     epilogue = height * (width * (4 + 4 * varying) * 16 / (tiling.run + 8) * 1.5 + 64) / 96
     epilogue += height * width * max(_instructions(conv.outputs) - 3, 0) / 112
     prologue = height * depth * (3 + _instructions(conv.prologue)) / 128 if conv.prologue else 0

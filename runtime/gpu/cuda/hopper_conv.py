@@ -62,7 +62,7 @@ def _likely_best(tilings: list[Tiling], most: int, target: Target) -> list[Tilin
     """The cost model is surer within a kind of tiling than across kinds, so one may not take every place."""
     timed = sorted(((conv_tilings.cycles(tiling, target), tiling) for tiling in tilings), key=itemgetter(0))
     ranked = [tiling for cycles, tiling in timed if cycles <= HOPELESS * timed[0][0]]
-    kinds = [(tiling.mode, tiling.resident) for tiling in ranked]
+    kinds = [(tiling.mode, tiling.resident, tiling.conv.span) for tiling in ranked]
     late = [kinds[:index].count(kind) >= 2 * most // 3 for index, kind in enumerate(kinds)]
     return [ranked[index] for index in sorted(range(len(ranked)), key=late.__getitem__)[:most]]
 

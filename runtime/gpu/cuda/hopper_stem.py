@@ -17,6 +17,8 @@ from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import varies
 from runtime.gpu.problem.views import repacked, round_up
 
+TALLEST_BAND = 8  # taller ones leave too few blocks to load while others multiply
+
 
 def offers(maker: Problem | None, conv: Problem, pool: Problem, target: Target) -> Iterator[Offer | Refusal]:
     """`maker` is a pointwise step that only `conv` reads, and `conv` a thin conv that only `pool` reads."""
@@ -27,7 +29,7 @@ def offers(maker: Problem | None, conv: Problem, pool: Problem, target: Target) 
     def cost(band: int) -> float:
         return ceil_div(batch * ceil_div(height, band), 3 * target.multiprocessors) * (band + 1.5)
 
-    for band in sorted(range(1, min(height, 14) + 1), key=cost)[:3]:
+    for band in sorted(range(1, min(height, TALLEST_BAND) + 1), key=cost)[:3]:
         yield Offer("cuda", f"hopper_stem {band} rows", partial(_launches, maker, conv, pool, band))
 
 

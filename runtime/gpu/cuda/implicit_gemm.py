@@ -14,8 +14,10 @@ from runtime.gpu.cuda.products import matrices
 from runtime.gpu.cuda.staging import arranged, is_arranged
 from runtime.gpu.problem.candidates import Launch, Problem
 from runtime.gpu.problem.transposed import OneProduct
-from runtime.gpu.problem.varying import varies
+from runtime.gpu.problem.varying import common_factor, varies
 from runtime.gpu.problem.views import View, channels_last, in_3d, round_up, row_major
+
+SECTOR = 32  # bytes, the least that L2 reads or writes
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,12 @@ class Conv:
         return max(
             len(self.channels_of(first)) for first in range(0, self.filters, self.span or self.filters)
         )
+
+    @cached_property
+    def reads_whole_sectors(self) -> bool:
+        firsts = range(0, self.filters, self.span or self.filters)
+        starts = (self.channels_of(first).start for first in firsts)
+        return common_factor(SECTOR, self.x.offset, self.x.strides[3], *starts) == SECTOR
 
     @cached_property
     def depth(self) -> int:
@@ -150,11 +158,12 @@ def of_matmul(problem: Problem) -> Conv:
 
 
 def with_spans(conv: Conv) -> list[Conv]:
-    """The ways to share groups out among tiles: a whole part of one group each, or whole groups."""
+    """The ways to share groups out among tiles: a part of one group each, whole groups, or whole sectors."""
     if conv.groups == 1:
         return [conv]
     filters = conv.filters // conv.groups
     parts = [span for span in range(32, 257, 8) if filters % span == 0]
     wholes = [span for span in range(24, 97, 8) if span % filters == 0 and filters < 64]
-    spans = {min(span, round_up(conv.filters, 8)) for span in [*parts, *wholes] or (32, 64)}
+    sectors = [] if filters % SECTOR == 0 or SECTOR % filters == 0 else [32, 64, 128]
+    spans = {min(span, round_up(conv.filters, 8)) for span in [*parts, *wholes, *sectors] or [32]}
     return [replace(conv, span=span) for span in sorted(spans)]

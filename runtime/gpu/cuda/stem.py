@@ -135,7 +135,8 @@ def offers(maker: Problem | None, conv: Problem, pool: Problem | None, target: T
         ]
         ranked = sorted(tiles, key=partial(_cycles, stem, sizes, target))
         smaller = [tile for tile in ranked if math.prod(tile) <= 0.6 * math.prod(ranked[0])]
-        for tile in ranked[:1] + smaller[: rank == 0]:
+        larger = [tile for tile in ranked if math.prod(tile) >= 1.7 * math.prod(ranked[0])]
+        for tile in ranked[:1] + smaller[: rank == 0] + larger[: rank == 0 and stem.window[0][0] > 1]:
             outline = "x".join(map(str, tile[5 - conv.result.rank :]))
             name = f"stem {outline}, warps of {16 * stem.slabs}x{stem.width}{' on wgmma' * stem.on_wgmma}"
             yield Offer("cuda", name, partial(_launches, stem, tile))
@@ -148,7 +149,8 @@ def _warp_tiles(stem: _Stem, target: Target) -> list[_Stem]:
     if stem.holds_weights:
         return [stem]
     if target.capability == 90 and stem.weight_bytes <= MOST_SHARED:
-        return [replace(stem, slabs=1, on_wgmma=True), replace(stem, on_wgmma=True)]
+        counts = (2, 1) if stem.window[0][0] > 1 else (1, 2)
+        return [replace(stem, slabs=slabs, on_wgmma=True) for slabs in counts]
     narrow = replace(stem, width=32)
     return [narrow] * (stem.width > 32 and narrow.holds_weights) + [replace(stem, slabs=4), stem]
 
