@@ -38,7 +38,7 @@ def decode_all(files: Sequence[Path], frame: Frame) -> Generator[Photo | Unreada
     count = max(min(cores(), len(files)), 1)
     is_long = count > 1 and len(files) >= PHOTOS_FOR_A_PROCESS * count and IS_AVAILABLE
     processes = _Processes() if is_long else None
-    decode = processes.decode if processes else _decode
+    decode = processes.decode if processes else decode_each
     threads = ThreadPoolExecutor(count, "opgraph-photos")
     most = min(CHUNK_PHOTOS, CHUNK_PIXEL_BYTES // frame.nbytes, len(files) // (4 * count))
     try:
@@ -66,24 +66,24 @@ def in_order(
 
 
 def chunks(files: Sequence[Path], most: int, most_bytes: int) -> Iterator[list[str]]:
-    chunk: list[str] = []
-    size = 0
-    for file in map(os.fspath, files):
-        chunk.append(file)
+    """Of up to `most` files, and about `most_bytes`. A chunk's first file stands for the others."""
+    start = 0
+    while start < len(files):
+        count = most
         with suppress(OSError):  # its reader will say why
-            size += os.stat(file).st_size
-        if len(chunk) >= most or size >= most_bytes:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+            count = min(most, most_bytes // (os.stat(files[start]).st_size + 1))
+        yield (chunk := [*map(os.fspath, files[start : start + max(count, 1)])])
+        start += len(chunk)
 
 
-def _decode(files: Sequence[str], frame: Frame) -> list[Photo | UnreadablePhoto]:
+def decode_each(
+    files: Sequence[str | bytes], frame: Frame, max_pixels: int | None = None
+) -> list[Photo | UnreadablePhoto]:
+    """In this thread."""
     photos: list[Photo | UnreadablePhoto] = []
     for file in files:
         try:
-            photos.append(fitted(file, frame))
+            photos.append(fitted(file, frame, max_pixels))
         except UnreadablePhoto as error:
             photos.append(UnreadablePhoto(error.diagnostics))  # without the frames that hold its pixels
     return photos

@@ -73,7 +73,7 @@ def test_photos_come_in_order_without_the_broken_ones(is_long, folder, plan, pro
 def test_it_reads_only_a_little_ahead(folder, plan, processes, monkeypatch):
     read, fitted = [], decoders.fitted
     monkeypatch.setattr(decoders, "CHUNK_PHOTOS", 2)
-    monkeypatch.setattr(decoders, "fitted", lambda file, frame: read.append(file) or fitted(file, frame))
+    monkeypatch.setattr(decoders, "fitted", lambda file, *rest: read.append(file) or fitted(file, *rest))
     next(photos := opgraph.photos.read_folder(folder, plan))
     photos.close()
     assert 2 <= len(read) <= 10

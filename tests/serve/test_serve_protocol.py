@@ -203,6 +203,16 @@ def test_photos_are_decoded_and_fitted_as_the_graph_says(client, server):
         client.infer("brightest", [given("image", np.array([files[0], b"text"], object))])
 
 
+def test_photos_that_come_at_once_reach_their_own_clients(server):
+    def ask(grey):
+        file = png(8, 8, grey) if grey % 5 else b"text"
+        status, found = server.infer("brightest", photo([base64.b64encode(file).decode()] * 3, (3,))[1])
+        return found["outputs"][0]["data"] if status == 200 else status
+
+    with ThreadPoolExecutor(16) as clients:
+        assert list(clients.map(ask, range(48))) == [[grey] * 12 if grey % 5 else 400 for grey in range(48)]
+
+
 @pytest.mark.skipif(not worker.IS_AVAILABLE, reason="photos are decoded in threads")
 def test_a_decoder_that_is_killed_is_replaced(client, server):
     request = [given("image", np.array([png(8, 8, 200)], object))]
