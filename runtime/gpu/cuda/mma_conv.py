@@ -105,9 +105,9 @@ def _tiles(conv: Conv, tiling: Tiling) -> int:
 def _registers(conv: Conv, tiling: Tiling) -> tuple[int, int]:
     """Those of the main loop, and those of the residuals."""
     sums, fragments = tiling.slabs * tiling.width // 2, 4 * tiling.slabs + tiling.width // 4
-    windows = tiling.rows * tiling.depth // (512 * tiling.warps) * (1 + any(a.padded for a in conv.axes))
+    windows = tiling.rows * tiling.depth // (512 * tiling.warps) * (2 + any(a.padded for a in conv.axes))
     scaled = (sums + 2 * tiling.slabs + 24) * bool(conv.outputs.product.block)
-    return sums + scaled + max(fragments * 3 // 2 + windows, 32) + 20, sums * conv.operand_bytes[1] // 4
+    return sums + scaled + 2 * fragments + windows + 24, sums * conv.operand_bytes[1] // 4
 
 
 def _has_early_operands(conv: Conv, tiling: Tiling) -> bool:
@@ -156,12 +156,12 @@ def cycles(conv: Conv, tiling: Tiling, target: Target) -> float:
     ) / mma.MEMORY_BYTES_A_CYCLE
     epilogue = results * (conv.instructions + (2 * terms / block if block else 0)) / 100 + 40 * tiling.warps
     units = (products + epilogue / 2, shared, moved, memory)
-    busy = max(units) + 0.15 * sum(units)
+    busy = (0.75 * max(units) + 0.12 * sum(units)) * (1.1 if tiling.stages == 2 < steps else 1)
     loop = max(products, shared, (steps - tiling.stages) * mma.LATENCY / 2 / tiling.stages) + 40 * steps
     alone = 2.7 * mma.LATENCY + loop + epilogue * 8 / min(tiling.warps, 8)
     each = ceil_div(_tiles(conv, tiling), target.multiprocessors)
     times = (each * busy, ceil_div(each, tiling.blocks) * alone)
-    return max(times) + 0.3 * min(times)
+    return max(times) + (0.15 if tiling.blocks > 1 or each == 1 else 0.4) * min(times)
 
 
 def launches(conv: Conv, tiling: Tiling) -> list[Launch]:
