@@ -60,20 +60,20 @@ def test_kernels_that_span_layers_need_nothing_of_hoppers(kernel, body):
 
 
 @pytest.mark.parametrize(
-    ("body", "shape"),
+    ("body", "slabs"),
     [
-        (bottleneck(2, 15, 17, 64, 256, 64), (4, 2)),
-        (rounded_before_each_sum(bottleneck(3, 13, 11, 144, 192, 40, stride=2)), (4, 1)),
+        (bottleneck(2, 15, 17, 64, 256, 64), 2),
+        (rounded_before_each_sum(bottleneck(3, 13, 11, 112, 192, 40, stride=2)), 1),
     ],
     ids=["whole", "ragged"],
 )
-def test_a_chain_gives_the_cpus_bytes(body, shape, monkeypatch):
+def test_a_chain_gives_the_cpus_bytes(body, slabs, monkeypatch):
     from runtime.gpu.cuda import mma_chain
     from runtime.gpu.device import driver
 
     target = replace(driver.current_target(), multiprocessors=1)
     monkeypatch.setattr(driver, "current_target", lambda: target)
-    monkeypatch.setattr(mma_chain, "SHAPES", [shape])
+    monkeypatch.setattr(mma_chain, "SLABS", [slabs])
     plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
     inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, hopper=False)
     assert any("mma_chain" in each.kernel and len(each.steps) == 3 for each in engine.explain())

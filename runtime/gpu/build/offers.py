@@ -217,7 +217,7 @@ def _own(problem: Problem, target: Target) -> Offers:
     if problem.sources[0].dtype in ("i8", "u8") and not _has_offer(found):
         yield from mma_family.offers(problem, target)
     elif _has_offer(found) and not depthwise.is_depthwise(problem):
-        yield from mma_family.narrow_offers(problem, target)
+        found = mma_family.beside_hoppers(problem, target, found)
     yield from found
 
 

@@ -17,13 +17,14 @@ from runtime.gpu.cuda.staging import arranged
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
 from runtime.gpu.problem.views import View, channels_last, constant, round_up
 
-SHAPES = ((4, 2), (4, 1), (8, 1))  # warps, and each one's slabs of 16 pixels, the likely best first
+SLABS = (2, 1)  # of 16 pixels, that a warp may keep, the likely best first
+WARPS = 4
+MOST_WEIGHTS = 256  # to a middle channel: with more, a next conv is faster on its own
 MOST_STAGES = 3
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    warps: int
     slabs: int
     ahead: int  # chunks of the residual in registers
     stages: int
@@ -33,18 +34,18 @@ class _Tiling:
 def offers(chain: Chain, target: Target) -> Iterator[Offer]:
     """None where too few pixels would leave the GPU idle, as a block has all of each pixel's filters."""
     pixels, chunks = chain.middle.tuned(chain.middle.result.size // chain.channels), chain.channels // CHUNK
-    for warps, slabs in SHAPES:
+    if chain.next and _terms(chain) + chain.next_width > MOST_WEIGHTS:
+        return
+    for slabs in SLABS:
         ahead = math.gcd(chunks, 2 if chain.residual_bytes else 1)
         registers = _registers(chain, slabs, ahead)
         rings = range(2, min(chunks + 1, MOST_STAGES) + 1)
         blocks, stages = max(
-            (mma.resident_blocks(target, warps, registers, _shared(chain, n)), n) for n in rings
+            (mma.resident_blocks(target, WARPS, registers, _shared(chain, n)), n) for n in rings
         )
-        if blocks and pixels >= warps * slabs * 16 * target.multiprocessors // (
-            4 if warps * slabs == 4 else 1
-        ):
-            name = f"mma_chain {warps} warps of {16 * slabs} pixels"
-            yield Offer("cuda", name, partial(_launches, chain, _Tiling(warps, slabs, ahead, stages, blocks)))
+        if blocks and pixels >= (WARPS * slabs if slabs > 1 else 1) * 16 * target.multiprocessors:
+            name = f"mma_chain {16 * slabs} pixels a warp"
+            yield Offer("cuda", name, partial(_launches, chain, _Tiling(slabs, ahead, stages, blocks)))
 
 
 def _terms(chain: Chain) -> int:
@@ -100,5 +101,5 @@ def _launches(chain: Chain, tiling: _Tiling) -> list[Launch]:
     source.define(SLABS=tiling.slabs, AHEAD=tiling.ahead, STAGES=tiling.stages, BLOCKS=tiling.blocks)
     source.define(SHARED=(shared := _shared(chain, tiling.stages)))
     chain.describe(source, outputs)
-    tiles = ceil_div(math.prod(x.shape[:-1]), 16 * tiling.slabs * tiling.warps)
-    return [*staging, source.launch(tiles, 32 * tiling.warps, shared)]
+    tiles = ceil_div(math.prod(x.shape[:-1]), 16 * tiling.slabs * WARPS)
+    return [*staging, source.launch(tiles, 32 * WARPS, shared)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,8 +13,9 @@ from runtime.gpu.problem.candidates import Offer, Problem, Refusal, Target
 from runtime.gpu.problem.unfit import Unfit
 
 KERNELS = {"mma_conv": mma_conv, "mma_split": mma_split, "mma_halo": mma_halo}
-MOST_TILINGS, MOST_BESIDE_HOPPERS = 5, 3
-WIDEST_GROUP = 32
+MOST_TILINGS = 5
+NARROW_GROUP, WIDE_GROUP = 32, 64  # channels
+FEWEST_SPLIT_TERMS, MOST_SPLIT_ROWS = 768, 256  # where a split sum may beat Hopper's kernels
 HOPELESS = 2.0  # times the best's cycles
 
 
@@ -34,16 +36,28 @@ def offers(
     yield from (hopeful[i] for i in order[:most])
 
 
-def narrow_offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
-    """For a conv whose groups are too narrow to fill a wgmma, so that they compete with Hopper's kernel."""
-    w = problem.sources[1]
-    if (
-        problem.product.form == "conv"
-        and w.dtype == "i8"
-        and problem.product.groups > 1
-        and w.shape[1] <= WIDEST_GROUP
-    ):
-        yield from offers(problem, target, most=MOST_BESIDE_HOPPERS)
+def beside_hoppers(
+    problem: Problem, target: Target, theirs: Sequence[Offer | Refusal]
+) -> list[Offer | Refusal]:
+    """The offers of Hopper's kernels, and these where a wgmma's tile would be poorly filled."""
+    x, w = problem.sources[:2]
+    if w.dtype != "i8":
+        return list(theirs)
+    if problem.product.groups > 1:
+        width = w.shape[1]
+        if width <= NARROW_GROUP or (width % mma.UNIT and width < WIDE_GROUP):
+            others = (replace(o, fallback=True) if isinstance(o, Offer) else o for o in theirs[1:])
+            return [*offers(problem, target, most=3), *theirs[:1], *others]
+        return (
+            [*theirs, *offers(problem, target, most=2)]
+            if width % mma.UNIT or width <= WIDE_GROUP
+            else [*theirs]
+        )
+    terms = w.shape[1] if problem.product.slide else x.shape[-1]
+    is_pointwise = not problem.product.slide or math.prod(w.shape[2:]) == 1
+    if is_pointwise and terms >= FEWEST_SPLIT_TERMS and problem.tuned(x.size // terms) <= MOST_SPLIT_ROWS:
+        return [*theirs, *(o for o in offers(problem, target, most=1) if o.name.startswith("mma_split"))]
+    return list(theirs)
 
 
 def _estimates(conv: mma.Conv, target: Target) -> list[tuple[float, Offer]]:
