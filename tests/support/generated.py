@@ -120,8 +120,6 @@ The result has a fixed shape, so a detector runs in one call. Only the first `co
 boxes. A gather reads -1 as the last box, so mask the rest with `greater_equal(kept, 0)`, or cut them off on
 the host.
 
-The GPU kernels of these ops [have not run on a GPU](install.md#what-has-run-on-a-gpu).
-
 ## Named sizes
 
 Named sizes pass through every op: `resize(x, scale=2)` makes `2*H` of `H`, and `slice(x, [1], [-1])` makes
