@@ -84,7 +84,7 @@ def gated(n, c, h, w, filters, gate=f"i8[{{}}]{BYTES}"):
 JOINED = "pointwise + hopper_conv"
 CASES = {
     "3-D, boxes": ("hopper_conv box", conv((2, 64, 3, 13, 20), 64, (3, 3, 3))),
-    "3-D, strided": ("hopper_conv im2col", conv((2, 40, 5, 9, 11), 72, (3, 3, 3), "stride=2, pad=1")),
+    "3-D, strided": ("hopper_conv im2col", conv((2, 128, 5, 9, 11), 72, (3, 3, 3), "stride=2, pad=1")),
     "3-D, zero padding": ("hopper_conv", conv((1, 32, 6, 7, 9), 32, (3, 2, 3), "pad=2, dilation=2", 1, 0)),
     "3-D, planes": ("hopper_conv halo", conv((2, 32, 3, 5, 6), 45, (1, 3, 3))),
     "1-D, far taps": ("hopper_conv im2col", conv((2, 48, 900), 40, (3,), "pad=300, dilation=300", 1, 0)),
