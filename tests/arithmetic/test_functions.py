@@ -97,6 +97,7 @@ DIGESTS = {
     "twice_silu_12": "a924f0f5e5c4",
     "twice_silu_15": "b37b5815e85e",
     "twice_gelu_10": "97781ac762c1",
+    "twice_gelu_11": "71fbf116198c",
     "twice_gelu_tanh_11": "1e09fcfdce34",
 }
 

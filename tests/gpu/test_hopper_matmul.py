@@ -1,13 +1,14 @@
 """Each way of tiling a matmul on Hopper gives the CPU's result, on ragged shapes."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from judge import F8_SUM
-from matmul_cases import CASES
+from matmul_cases import CASES, block_scales, floats, quantizing, residual
 from networks import assert_as_on_cpu, compiled, inputs_for
 
 import opgraph
@@ -19,25 +20,44 @@ KINDS = {
     "in turns": lambda tiling: tiling.teams > 1 and tiling.resident,
     "in clusters": lambda tiling: tiling.abreast * tiling.stacked > 1 and not tiling.resident,
 }
+TRIALS = {name: (CASES[name], KINDS[kind]) for name, kind in zip(CASES, itertools.cycle(KINDS))} | {
+    "staggered groups": (
+        block_scales("3, 431", 1000, 250, block=256),
+        lambda tiling: (tiling.groups, tiling.slabs, tiling.parts) == (3, 1, 1) and tiling.stages > 3,
+    ),
+    "quantized across a pair": (
+        quantizing("3, 431", 200, 512, "block=256"),
+        lambda tiling: tiling.width == 128 and tiling.teams > 1,
+    ),
+    "quantized across a cluster": (quantizing("100", 96, 512, ""), lambda tiling: tiling.abreast == 8),
+    "a residual in halves": (
+        residual("3, 431", 300, 500, "f32"),
+        lambda tiling: tiling.slabs * tiling.width == 256,
+    ),
+    "f8 in many turns": (floats("700", 2000, 96, "f8", "|> cast(f16)"), lambda tiling: tiling.parts == 2),
+}
 
 
-@pytest.mark.parametrize(("name", "kind"), list(zip(CASES, itertools.cycle(KINDS))))
-def test_a_tiling_gives_the_cpus_result(name, kind, monkeypatch):
-    from runtime.gpu.cuda import matmul_tilings
+@pytest.mark.parametrize("name", TRIALS)
+def test_a_tiling_gives_the_cpus_result(name, monkeypatch):
+    from runtime.gpu.cuda import matmul_tilings, source
     from runtime.gpu.device import driver
 
     if driver.current_target().capability != 90:
         pytest.skip("it needs a Hopper GPU")
     # With few multiprocessors to fill, each block goes round its loops many times.
-    target, ranked = replace(driver.current_target(), multiprocessors=4), matmul_tilings.ranked
+    target, ranked = driver.current_target(), matmul_tilings.ranked
+    target = target if name.endswith("a cluster") else replace(target, multiprocessors=4)
+    body, is_of_the_kind = TRIALS[name]
     monkeypatch.setattr(driver, "current_target", lambda: target)
 
     def one_of_the_kind(matmul, target):
         found = ranked(matmul, target)
-        return [random.Random(name).choice(list(filter(KINDS[kind], found)) or found)]
+        return [random.Random(name).choice(list(filter(is_of_the_kind, found)) or found)]
 
+    monkeypatch.setattr(source, "STREAMED_BYTES", 1 << 19)
     monkeypatch.setattr(matmul_tilings, "ranked", one_of_the_kind)
-    plan = compiled(f"opgraph 1\ngraph g() {{\n{CASES[name]}\n}}")
+    plan = compiled(f"opgraph 1\ngraph g() {{\n{body}\n}}")
     inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
     first = engine.explain()[0]
     assert "hopper_matmul" in first.kernel
@@ -65,3 +85,19 @@ def test_a_long_f8_sum_of_one_sign_stays_within_its_tolerance():
     x, w = (saturate(30 * np.abs(draw(shape)), "f8") for shape in ((2, 64, 3072), (128, 3072)))
     engine = runtime.Engine(opgraph.compile(graph, {"w": w}), "cuda", tune=False, backends=["cuda"])
     np.testing.assert_allclose(engine({"x": x})["y"], x.astype(float) @ w.astype(float).T, rtol=F8_SUM)
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("f16", 2.0**-11), ("bf16", 2.0**-8)])
+def test_a_gelu_in_16_bits_stays_within_its_tolerance(dtype, rounding):
+    graph = opgraph.parse(f"""opgraph 1
+    graph g() {{
+      input x: {dtype}[2, 128, 64]
+      param w: {dtype}[64, 64]
+      output y = linear(x, w) |> gelu |> cast({dtype})
+    }}""")
+    x = saturate(np.linspace(-9, 9, 2 * 128 * 64).reshape(2, 128, 64), dtype)
+    plan = opgraph.compile(graph, {"w": saturate(np.eye(64), dtype)})
+    found = runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])({"x": x})["y"].astype(float)
+    x = x.astype(float)
+    real = x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+    assert (abs(found - real) <= 2.0**-20 * np.maximum(1, abs(x)) + rounding * abs(real)).all()

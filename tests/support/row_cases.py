@@ -41,9 +41,10 @@ def post_norm(rows, width, norm="layer_norm(g, b)", dtype="f16", rest=""):
 
 def after_floats(rows, width, norm, dtype):
     """A norm of a sum of floats, whose bytes are not promised."""
-    return f"""input x: {dtype}[{rows}, 64]; param w: {dtype}[{width}, 64]
+    half = "f16" if dtype == "f32" else dtype  # cuDNN's f32 matmuls would need TF32
+    return f"""input x: {half}[{rows}, 64]; param w: {half}[{width}, 64]
     param g: f32[{width}]; param b: f32[{width}]
-    output y = linear(x, w) |> {norm} |> cast({dtype})"""
+    output y = linear(x, w) |> cast({dtype}) |> {norm} |> cast({dtype})"""
 
 
 FUSED = {

@@ -11,14 +11,14 @@ import numpy as np
 
 from opgraph.functions import FUNCTIONS, SHORT_FORMS, sequence
 from opgraph.sizes import ceil_div
-from opgraph.steps import BlockScales, Rescale
+from opgraph.steps import BlockScales, Instruction, Rescale
 from opgraph.types import FLOATS
 from runtime.gpu.cuda import matmul_tilings as tilings
 from runtime.gpu.cuda import wgmma
 from runtime.gpu.cuda.launch import TensorMap
 from runtime.gpu.cuda.matmul_tilings import Matmul, Tiling
 from runtime.gpu.cuda.products import matrices
-from runtime.gpu.cuda.source import KernelSource
+from runtime.gpu.cuda.source import KernelSource, is_streamed
 from runtime.gpu.cuda.staging import arranged
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.unfit import Unfit
@@ -28,6 +28,7 @@ MOST_TILINGS = 5
 LARGEST_BATCH = 1024
 # In stored units: most of the 1/16 of its smallest step by which an f8 result may miss a tie.
 HIDDEN_BY_F8 = 0.7 * 2.0**-13
+HIDDEN_BY_TOLERANCE = 2.0**-21  # half of what any activation may be off by
 
 
 @dataclass(frozen=True)
@@ -87,16 +88,19 @@ def offers(problem: Problem, target: Target, quantized: Quantized | None = None)
 
 
 def _with_short_form(problem: Problem) -> Problem:
-    """With a shorter activation if an f8 store hides its error. Plans keep the long one, for cuDNN."""
-    if problem.exact or problem.result.dtype != "f8" or len(formula := problem.step.formula) < 2:
+    """With a shorter activation, if the step's tolerance allows. Plans keep the long one, for cuDNN."""
+    lines, dtype, factor = list(problem.step.formula), problem.result.dtype, 1.0
+    if problem.exact or dtype not in ("f8", "f16", "bf16") or not lines:
         return problem
-    *before, activation, scaling = formula
-    value, factor = (*scaling.args, "")[:2]
-    if scaling.op != "mul" or value != f"v{len(before)}" or isinstance(factor, str):
-        return problem
+    if lines[-1].op == "mul" and lines[-1].args[0] == f"v{len(lines) - 2}":
+        if isinstance(constant := lines.pop().args[1], str) or abs(constant) < 2.0**-64:
+            return problem
+        factor = constant
+    hidden = max(HIDDEN_BY_F8 / abs(factor) * (dtype == "f8"), HIDDEN_BY_TOLERANCE)
     for name, form in SHORT_FORMS.items():
-        if f"{form.function}_f32" == activation.op and 2.0**-64 < abs(factor) <= HIDDEN_BY_F8 / form.error:
-            formula = (*before, replace(activation, op=name), replace(scaling, args=(value, factor / 2)))
+        if f"{form.function}_f32" == lines[-1].op and form.error <= hidden:
+            halved = Instruction("mul", (f"v{len(lines) - 1}", factor / 2))
+            formula = (*lines[:-1], replace(lines[-1], op=name), halved)
             return replace(problem, step=replace(problem.step, formula=formula))
     return problem
 
@@ -200,7 +204,7 @@ def _describe_tiling(source: KernelSource, matmul: Matmul, tiling: Tiling) -> No
         PARTS=tiling.parts,
         CUTS=tilings.cuts(matmul, tiling),
         UNROLLED=tilings.unrolled(matmul, tiling),
-        EARLY_OPERANDS=tilings.has_early_operands(matmul, tiling),
+        EARLY_RUNS=tilings.early_runs(matmul, tiling),
         REGISTERS=wgmma.REGISTERS[tiling.consumers],
         SHARED=tiling.shared,
     )
@@ -220,7 +224,12 @@ def _describe_outputs(
     source.sizes(Rows=outputs.result.shape[:-1], Grid=outputs.result.shape[:-1])
     source.define(STORED_CHANNELS=written[bool(quantized)].result.shape[-1])
     source.define(CONSTANT_OPERANDS=wgmma.has_constant_table(outputs.operands))
-    source.formula(outputs, stored=not quantized)
+    types = {}
+    for index, view in enumerate(outputs.operands):
+        if is_streamed(view):
+            source.tensor(f"Residual{index}", view)
+            types[index] = f"ReadOnce<Residual{index}>"
+    source.formula(outputs, stored=not quantized, types=types)
     if quantized:
         whole_row = quantized.block >= problem.result.shape[-1]
         source.define(QUANTIZED_RUNS=(width if whole_row else min(width, quantized.block)) // (4 * run))

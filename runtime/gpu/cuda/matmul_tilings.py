@@ -120,24 +120,30 @@ def shares_peaks(matmul: Matmul, tiling: Tiling) -> bool:
 
 
 def is_staggered(matmul: Matmul, tiling: Tiling) -> bool:
-    """Whether two groups take the blocks in turns. Left alone, they would both scale their sums at once."""
-    is_simple = (tiling.groups, tiling.slabs, tiling.parts) == (2, 1, 1)
+    """Whether the groups take the blocks in turns. Left alone, they would all scale their sums at once."""
+    is_simple = tiling.groups > 1 and tiling.slabs == tiling.parts == 1
     return is_simple and 1 < span(matmul, tiling) < tiling.stages - 1
 
 
-def has_early_operands(matmul: Matmul, tiling: Tiling) -> bool:
-    """Whether a residual is loaded before the products, rather than after them."""
-    return not tiling.parts or _spare_registers(matmul, tiling, early_operands=True) >= SPARE_REGISTERS // 2
+def early_runs(matmul: Matmul, tiling: Tiling) -> int:
+    """How many of a row's runs of a residual are loaded before the products, rather than after them."""
+    runs, spare = tiling.width // (4 * run(matmul, tiling)), _spare_registers(matmul, tiling, early=1)
+    if tiling.parts:
+        return runs if spare >= SPARE_REGISTERS // 2 else 0
+    return runs if spare >= 0 else ceil_div(runs, 2)
 
 
-def _spare_registers(matmul: Matmul, tiling: Tiling, *, early_operands: bool) -> int:
-    """What a thread has left. Operands that are not loaded early take the place of the partial sums."""
+def _spare_registers(matmul: Matmul, tiling: Tiling, *, early: float) -> int:
+    """What a thread has left. `early` is the share of a residual that it holds during the products.
+
+    With none, the residual takes the place of the partial sums.
+    """
     sums = tiling.slabs * tiling.width // 2
-    operands, parts = sums * matmul.varying_bytes // 4, tiling.parts * tiling.width // 2
+    operands, parts = int(sums * matmul.varying_bytes * (early or 1)) // 4, tiling.parts * tiling.width // 2
     parts += 2 * tiling.slabs * unrolled(matmul, tiling) - 16 if matmul.block else 0
     operands += 4 * tiling.slabs * matmul.row_values
     operands += 16 * bool(matmul.quantized)  # a block's values wait for its peak, in the place of its sums
-    held = operands + parts if early_operands else max(operands, parts)
+    held = operands + parts if early else max(operands, parts)
     return wgmma.REGISTERS[tiling.consumers] - SPARE_REGISTERS - sums - held
 
 
@@ -172,7 +178,7 @@ def _tilings(matmul: Matmul, target: Target) -> Iterator[Tiling]:
         is_too_big = slabs * width > wgmma.WIDEST[tiling.consumers] or tiling.height > TALLEST_BOX
         if is_too_big or (teams > 1 and not is_large):
             continue
-        if _spare_registers(matmul, tiling, early_operands=not parts) < 0:
+        if _spare_registers(matmul, tiling, early=0 if parts else 1 if matmul.quantized else 0.5) < 0:
             continue
         if shares_peaks(matmul, tiling):
             tiling = replace(tiling, abreast=matmul.quantized // width)

@@ -14,7 +14,7 @@ from opgraph.steps import BlockScales, Instruction, Norm, Rescale
 from opgraph.steps.rows import RUN, SLOTS
 from opgraph.types import FLOATS, SCALABLE
 from runtime.gpu.cuda.norms import float_bits, power_of_two_from
-from runtime.gpu.cuda.source import KernelSource
+from runtime.gpu.cuda.source import KernelSource, is_streamed
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
 from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import upper, varies
@@ -214,7 +214,7 @@ class _Writer:
         if known := self.names.get(tensor) or self.names.get(view):
             return known
         index, rows = len(self.names), self.in_rows[view]
-        value = f"X{index}()"
+        value = f"ReadOnce<X{index}>()" if is_streamed(rows) else f"X{index}()"
         if rows.is_constant_row and rows.dtype == "f32" and rows.strides[-1] and not varies(self.width):
             value, rows = f"row.interleaved({value})", self._interleaved(rows)
         self.source.tensor(f"X{index}", rows)

@@ -22,6 +22,7 @@ from runtime.gpu.problem.varying import common_factor, magnitude, upper, varies
 from runtime.gpu.problem.views import View, constant, is_long
 
 THREADS = 256
+STREAMED_BYTES = 32 << 20
 
 
 class KernelSource:
@@ -201,3 +202,9 @@ def run_of(*views: View) -> int:
     """How many elements of the last axis a thread takes: 16 bytes of the narrowest view, at most."""
     run = 16 // min(view.itemsize for view in views)
     return min(run, 1 << (upper(views[0].shape[-1]) - 1).bit_length())
+
+
+def is_streamed(view: View) -> bool:
+    """Whether a kernel reads each element just once, and there are too many for L2 to keep."""
+    is_whole = view.strides[-1] == 1 and view == view.unbroadcast()
+    return is_whole and upper(view.size) * view.itemsize >= STREAMED_BYTES

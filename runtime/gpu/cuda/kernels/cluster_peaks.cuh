@@ -25,7 +25,8 @@ template <int COUNT> struct ClusterPeaks {
             if (rank < COUNT)
                 asm volatile("{ .reg .b32 at, done; mapa.shared::cluster.u32 at, %0, %2;"
                              " mapa.shared::cluster.u32 done, %1, %2;"
-                             " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [at], {%3, %4}, [done]; }"
+                             " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32"
+                             " [at], {%3, %4}, [done]; }"
                              ::"r"(shared_address(sent[blockIdx.x % COUNT])), "r"(shared_address(&box.full)), "r"(rank),
                              "r"(__float_as_uint(peaks[0])), "r"(__float_as_uint(peaks[1])) : "memory");
         }

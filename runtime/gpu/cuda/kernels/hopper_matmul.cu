@@ -128,7 +128,7 @@ struct BlockScales {
     // `slot` is `step % UNROLLED`, known at compile time.
     DEVICE void load(const Args& args, int slot, int slab, int step) {
         UNROLL for (int r = 2 * slab; r < 2 * slab + 2; r++)
-            scales[slot][r] = BLOCK_SCALES ? *address(args, r, step) : 1;
+            if (BLOCK_SCALES) scales[slot][r] = *address(args, r, step);
     }
 
     // The four lanes of a row also fetch a sector each into L2.
@@ -151,16 +151,17 @@ DEVICE void sum_in_parts(
     Sum parts[SETS][WIDTH / 2];
     Ring<STAGES> oldest = ring;
     const auto release_oldest = [&] { release(shared, oldest.stage), oldest.advance(); };
-#pragma unroll 1
-    for (int step = 0; step < STEPS; step += UNROLLED) {
+    // The first `direct` sums go straight to the totals.
+    const auto turn = [&](int step, int direct) {
         UNROLL for (int unit = 0; unit < UNITS + SETS - 1; unit++) {
             if (unit < UNITS) {
                 Ring<STAGES> next = ring;
+                auto* sums = unit < direct ? (Sum(*)[WIDTH / 2])&totals[unit % SLABS] : &parts[unit % SETS];
                 if (STAGGERED) shared.turn[group].wait((first + step * A_STEP + unit) % 2 ^ (group == 0));
                 UNROLL for (int i = 0; i < SPAN; i++, next.advance()) {
                     if (unit % A_STEP == 0) shared.full[next.stage].wait(next.parity);
                     multiply<1>(shared, next.stage, (step + unit / A_STEP) * SPAN + i, unit / SLABS % CUTS,
-                                group * SLABS + unit % SLABS, &parts[unit % SETS], i);
+                                group * SLABS + unit % SLABS, sums, i);
                     if (IN_ORDER && i) wgmma_wait<1>(), release_oldest();
                 }
                 if (STAGGERED && threadIdx.x % 32 == 0) shared.turn[(group + 1) % GROUPS].arrive();
@@ -170,20 +171,24 @@ DEVICE void sum_in_parts(
             const int done = unit - (SETS - 1), slot = done / A_STEP, slab = done % SLABS;
             if (done < 0) continue;
             wgmma_wait_for_all_but<8>(minimum(minimum(SETS - 1, UNITS - 1 - done) * SPAN, 7));
-            pin(parts[done % SETS]);
+            if (done >= direct) pin(parts[done % SETS]);
             UNROLL for (int i = 0; i < (IN_ORDER ? 1 : SPAN) && done % A_STEP == A_STEP - 1; i++) release_oldest();
-            UNROLL for (int i = 0; i < WIDTH / 2; i++) {
-                const float scale = blocks.scales[slot][2 * slab + i / 2 % 2];
-                totals[slab][i] = fmaf(parts[done % SETS][i], scale, totals[slab][i]);
+            UNROLL for (int i = 0; i < WIDTH / 2 && done >= direct; i++) {
+                float &total = totals[slab][i], part = parts[done % SETS][i];
+                total = BLOCK_SCALES ? fmaf(part, blocks.scales[slot][2 * slab + i / 2 % 2], total) : part + total;
             }
             pin(totals[slab]);
             if (UNROLLED < STEPS) blocks.load(args, slot, slab, step + UNROLLED + slot);
         }
-    }
+    };
+    if constexpr (!BLOCK_SCALES) turn(0, SLABS);
+    UNROLL for (int i = 0; i < SLABS * WIDTH / 2 * BLOCK_SCALES; i++) totals[i / (WIDTH / 2)][i % (WIDTH / 2)] = 0;
+#pragma unroll 1
+    for (int step = BLOCK_SCALES ? 0 : UNROLLED; step < STEPS; step += UNROLLED) turn(step, 0);
 }
 
-template <class Mail> DEVICE auto peak_exchange(Mail& mail, u32 number) {
-    if constexpr (SHARE_PEAKS) return ClusterPeaks<ABREAST>{mail[threadIdx.x / 32], number};
+template <class Mail> DEVICE auto peak_exchange(Mail& mail, int warp, u32 number) {
+    if constexpr (SHARE_PEAKS) return ClusterPeaks<ABREAST>{mail[warp], number};
     else return OwnPeaks();
 }
 
@@ -194,25 +199,30 @@ template <class Mail> DEVICE void open_mailboxes(Mail& mail) {
 }
 
 template <class Total>
-DEVICE void consume(const Args& args, Shared& shared, int tiles, int team, int group, int first_channel) {
+DEVICE void consume(const Args& args, Shared& shared, int tiles, int warp, int first_channel) {
+    const int team = warp / 4 / GROUPS, group = warp / 4 % GROUPS;
     const int t = threadIdx.x % 4, channel = first_channel + t * RUN;
     for_tiles(args, tiles, team, TEAMS, [&](int n, int top) {
         const int row = top + group * SLABS * 64 + first_row();
         Row rows[2 * SLABS];
         Formula::Varying<RUN> varying[2 * SLABS][RUNS];
-        const auto for_runs = [&](auto visit) {
+        const auto locate = [&] {
+            UNROLL for (int r = 0; r < 2 * SLABS; r++) rows[r].locate(args, row + r / 2 * 64 + r % 2 * 8);
+        };
+        const auto for_runs = [&](int first, int end, auto visit) {
             UNROLL for (int r = 0; r < 2 * SLABS; r++) {
-                rows[r].locate(args, row + r / 2 * 64 + r % 2 * 8);
-                UNROLL for (int i = 0; i < RUNS; i++) visit(rows[r], channel + i * 4 * RUN, varying[r][i]);
+                UNROLL for (int i = first; i < minimum(end, RUNS); i++)
+                    visit(rows[r], channel + i * 4 * RUN, varying[r][i]);
             }
         };
         const auto load = [&](Row& at, int column, auto& run) { at.prefetch<RUN, WIDTH, CHANNELS>(args, column, run); };
         const auto warm = [&](Row& at, int column, auto& run) {
             if (at.seek<RUN, WIDTH, CHANNELS>(args, column)) run.prefetch_to_l2(args, at.at);
         };
-        // The residual arrives during the products: in registers if there is room, or else in L2.
-        if constexpr (EARLY_OPERANDS) for_runs(load);
-        else for_runs(warm);
+        // The residual arrives during the products: in registers as far as there is room, and the rest in L2.
+        locate();
+        for_runs(0, EARLY_RUNS, load);
+        for_runs(EARLY_RUNS, RUNS, warm);
 
         const auto ring = Ring<STAGES>::after((u32)n * SLICES);
         const auto await_turn = [&] {
@@ -222,26 +232,26 @@ DEVICE void consume(const Args& args, Shared& shared, int tiles, int team, int g
         if constexpr (PARTS > 0) {
             BlockScales scales = {row};
             scales.start(args);
-            UNROLL for (int i = 0; i < SLABS * WIDTH / 2; i++) sums[i / (WIDTH / 2)][i % (WIDTH / 2)] = 0;
             await_turn();
             sum_in_parts(args, shared, ring, (u32)n * STEPS * CUTS * SLABS, team, group, scales, sums);
         } else {
             await_turn();
             sum_whole(shared, ring, team, group, sums);
         }
-        if constexpr (!EARLY_OPERANDS) for_runs(load);
+        if constexpr (!EARLY_RUNS) locate(), for_runs(0, RUNS, load);
 
         if constexpr (QUANTIZED_RUNS) {
             UNROLL for (int r = 0; r < 2 * SLABS; r += 2)
                 quantize_rows<Formula, Bytes, Peaks, QUANTIZED_RUNS>(
                     args, rows + r, channel, sums[r / 2], shared.fixed, varying + r,
-                    peak_exchange(shared.mail, n / TEAMS * SLABS + r / 2));
+                    peak_exchange(shared.mail, warp, n / TEAMS * SLABS + r / 2));
         } else {
             UNROLL for (int i = 0; i < RUNS; i++) {
                 const auto fixed = shared.fixed.entries[4 * i + t];
                 UNROLL for (int r = 0; r < 2 * SLABS; r++)
                     rows[r].store<Formula, WIDTH, STORED_CHANNELS>(
                         args, channel + i * 4 * RUN, run_of<RUN>(sums[r / 2], i, r % 2).sums, fixed.run, varying[r][i]);
+                if constexpr (EARLY_RUNS) for_runs(i + EARLY_RUNS, i + EARLY_RUNS + 1, load);
             }
         }
     });
@@ -284,6 +294,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_mat
         shared.weights_full.wait(0);
         if (CONSTANT_OPERANDS) await_inputs();
         using Total = Either<(PARTS > 0), float, Sum>;
-        consume<Total>(args, shared, tiles, warp / 4 / GROUPS, warp / 4 % GROUPS, column_tile * WIDTH);
+        consume<Total>(args, shared, tiles, warp, column_tile * WIDTH);
     }
 }

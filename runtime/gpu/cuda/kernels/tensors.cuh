@@ -4,6 +4,18 @@
 
 template <int BYTES> struct alignas(BYTES) Words { u32 words[BYTES / 4]; };
 
+// What is read ONCE is the first to leave L2.
+template <bool ONCE, int BYTES> DEVICE Words<BYTES> load_words(const Words<BYTES>* from) {
+    if constexpr (ONCE && BYTES == 16) {
+        Words<16> r;
+        asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r.words[0]), "=r"(r.words[1]), "=r"(r.words[2]), "=r"(r.words[3]) : "l"(from));
+        return r;
+    } else {
+        return *from;
+    }
+}
+
 // The tensor at `args.pointers[SLOT]`. Runs can be moved ALIGN bytes at a time, and never end inside a move.
 template <class T, int SLOT, int ALIGN, i64... STRIDES> struct Tensor {
     using Element = T;
@@ -21,13 +33,14 @@ template <class T, int SLOT, int ALIGN, i64... STRIDES> struct Tensor {
         return load_from<N>(args, address(args, index), count);
     }
 
-    template <int N> static DEVICE Pack<T, N> load_from(const Args& args, const Bits* from, int count = N) {
+    template <int N, bool ONCE = false>
+    static DEVICE Pack<T, N> load_from(const Args& args, const Bits* from, int count = N) {
         Pack<T, N> pack = {};
         if constexpr (MOVE<N> >= 4) {
             constexpr int WORDS = MOVE<N> / 4, EACH = MOVE<N> / sizeof(T);
             UNROLL for (int i = 0; i < N / EACH; i++) {
                 if (i * EACH >= count) continue;
-                const Words<MOVE<N>> moved = ((const Words<MOVE<N>>*)from)[i];
+                const auto moved = load_words<ONCE>((const Words<MOVE<N>>*)from + i);
                 UNROLL for (int j = 0; j < WORDS; j++) pack.words[i * WORDS + j] = moved.words[j];
             }
         } else {
@@ -54,6 +67,13 @@ template <class T, int SLOT, int ALIGN, i64... STRIDES> struct Tensor {
             UNROLL for (int i = 0; i < N; i++)
                 if (i < count) to[i * size_of(args, STEP)] = pack.bits(i);
         }
+    }
+};
+
+// A tensor that is not read again soon, so that L2 keeps the kernel's result in its place.
+template <class X> struct ReadOnce : X {
+    template <int N> static DEVICE auto load(const Args& args, const Index* index, int count = N) {
+        return X::template load_from<N, true>(args, X::address(args, index), count);
     }
 };
 
