@@ -23,7 +23,7 @@ def padding_note(engine: Engine) -> str:
     if plan_as_run(engine) is not engine.plan:
         notes.append("padded tokens are skipped: the real ones are packed")
     elif found.sizes:
-        where = "a GPU would skip them" if engine.device == "cpu" else "they are skipped"
+        where = "a Hopper GPU would skip them" if engine.device == "cpu" else "they are skipped"
         notes.append(
             f"padded tokens are computed here; {where} in batches of {FEWEST_TOKENS:,} tokens or more"
         )

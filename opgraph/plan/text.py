@@ -7,7 +7,7 @@ import numpy as np
 from opgraph.errors import printable
 from opgraph.plan.plan import Plan
 from opgraph.sizes import show
-from opgraph.steps import Head, Step
+from opgraph.steps import Head, Move, Step
 
 
 def plan_text(plan: Plan) -> str:
@@ -34,7 +34,8 @@ def plan_text(plan: Plan) -> str:
 
 def step_summary(plan: Plan, step: Step) -> str:
     """One line: the result, its type, and the ops that were fused."""
-    ops = [plan.graph.producers[name].op for name in step.nodes] or ["copy"]
+    ops = [plan.graph.producers[name].op for name in step.nodes]
+    ops = ops or [step.head.text()[0] if step.head and not isinstance(step.head, Move) else "copy"]
     return printable(f"{_typed(plan, step.result)} = {' + '.join(ops)}")
 
 

@@ -38,6 +38,28 @@ def test_blocks_that_take_several_rounds(case, chunk, kept, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("case", "warps", "chunk", "kept"),
+    [
+        (CASES[0], 4, 224, True),
+        (CASES[0], 8, 224, False),
+        (CASES[1], 4, 128, True),
+        (Case("i8", 3, 70, 1, 128, keys=600, width=40, mask="holes"), 4, 608, False),
+        (Case("i8", 3, 130, 2, 26, keys=20, mask="holes"), 4, 32, False),
+    ],
+    ids=str,
+)
+def test_on_wgmma(case, warps, chunk, kept, monkeypatch):
+    from runtime.gpu.cuda import attention
+    from runtime.gpu.device import driver
+
+    if driver.current_target().capability != 90:
+        pytest.skip("wgmma needs Hopper")
+    tiling = attention.Tiling(warps, 2, chunk, 1, kept, on_wgmma=True, ahead=1)
+    monkeypatch.setattr(attention, "_tilings", lambda *_: [tiling])
+    assert_right(case, "hopper_attention")
+
+
+@pytest.mark.parametrize(
     "case", [Case("f16", 2, 197, 2, 64), Case("bf16", 1, 70, 3, 32, keys=90, causal=True)], ids=str
 )
 def test_cudnns_sdpa(case):

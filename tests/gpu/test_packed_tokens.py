@@ -38,13 +38,22 @@ def test_any_batch_in_the_ranges():
     assert_same_bytes(gpu, cpu, (inputs := batch(6, 65)) | {"mask": 0 * inputs["mask"]})
 
 
-@pytest.mark.parametrize(
-    "tilings",
-    [[attention.Tiling(2, 2, 96, 2, True)], [attention.Tiling(2, 2, 32, 2)], []],
-    ids=["kept scores", "chunks", "baseline"],
-)
-def test_a_class_token_under_each_attention(tilings, monkeypatch):
-    monkeypatch.setattr(attention, "_tilings", lambda *_: tilings)
+TILINGS = {
+    "kept scores": [attention.Tiling(2, 2, 96, 2, True)],
+    "chunks": [attention.Tiling(2, 2, 32, 2)],
+    "kept on wgmma": [attention.Tiling(4, 2, 96, 2, True, on_wgmma=True, ahead=2)],
+    "two sweeps on wgmma": [attention.Tiling(4, 1, 96, 2, on_wgmma=True, ahead=2)],
+    "baseline": [],
+}
+
+
+@pytest.mark.parametrize("name", TILINGS)
+def test_a_class_token_under_each_attention(name, monkeypatch):
+    from runtime.gpu.device import driver
+
+    if "wgmma" in name and driver.current_target().capability != 90:
+        pytest.skip("wgmma needs Hopper")
+    monkeypatch.setattr(attention, "_tilings", lambda *_: TILINGS[name])
     gpu, cpu = engines("logits", dims={"N": 6, "T": 90})
     for seed in range(2):
         assert_same_bytes(gpu, cpu, batch(6, 90, seed))

@@ -15,7 +15,7 @@ from runtime.gpu.problem.layout import lay_out
 from runtime.gpu.problem.ranges import Ranges
 
 PRODUCT, NORM = "hopper_matmul", "rows"
-LAYER = [PRODUCT, "attention_i8", PRODUCT, NORM, PRODUCT, PRODUCT, NORM]
+LAYER = [PRODUCT, "attention", PRODUCT, NORM, PRODUCT, PRODUCT, NORM]
 
 
 @pytest.mark.parametrize("varies", [False, True])
@@ -31,7 +31,8 @@ def test_a_layer_is_seven_kernels(name, varies):
     firsts = {span: task.candidates[0] for span, task in tasks.items() if task.candidates}
     pieces = cover(tasks, {span: Choice(c.backend, c.name) for span, c in firsts.items()}, Target())
     kernels = [launch.kernel.name for piece in pieces for launch in piece.launches]
-    start = kernels.index("attention_i8") - 1
+    kernels = ["attention" if name in ("attention_i8", "hopper_attention") else name for name in kernels]
+    start = kernels.index("attention") - 1
     assert kernels[start - 1 : start + 14] == [NORM, *LAYER, *LAYER]
 
 

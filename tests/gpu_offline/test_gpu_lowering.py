@@ -63,7 +63,8 @@ def plans():
         for case in ranged_cases.CASES.values()
         if re.search("cumsum|nms|gate|group_norm", case.body)
     ]
-    attentions = [opgraph.compile(case.graph()) for case in attention_cases.CASES]
+    many_heads = attention_cases.Case("i8", 64, 128, 12, 64)
+    attentions = [opgraph.compile(case.graph()) for case in [*attention_cases.CASES, many_heads]]
     rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))
     rarer.append(packed(opgraph.compile(packed_cases.encoder("mean")), Target(), BACKENDS).plan)
     return [*map(judge.compiled, cases), *map(example, GRAPHS), *attentions, *rarer]

@@ -94,6 +94,12 @@ def test_other_masks_are_not_packed(given, reason):
     assert reason in for_hopper(opgraph.compile(*attended("y", **given))).reasons[0]
 
 
+def test_a_constant_mask_is_not_packed():
+    text = to_text(attended("slice(y, [0], [1], [1])")[0]).replace("input mask", "param mask")
+    plan = opgraph.compile(graph := opgraph.parse(text), random_weights(graph))
+    assert "comes from no input" in for_hopper(plan).reasons[0]
+
+
 def test_zero_padding_needs_a_graph_with_a_mask():
     with pytest.raises(opgraph.Error, match="no attention has a mask of padding"):
         opgraph.compile(*attended("y", "f32[4, 1, 1, 8]"), zero_padding=True)
@@ -110,7 +116,12 @@ def test_a_range_packs_its_large_batches_and_moves_only_ids():
     assert sorted([*kernels[0], "packing", "packing", "indexed"]) == sorted(kernels[1])
     for launch in (launch for piece in large for launch in piece.launches):
         counts = any(view.buffer.name == "packing.spans" for view in launch.views)
-        assert counts or launch.kernel.name not in ("hopper_matmul", "rows", "attention_i8")
+        assert counts or launch.kernel.name not in (
+            "hopper_matmul",
+            "rows",
+            "attention_i8",
+            "hopper_attention",
+        )
 
 
 @pytest.mark.parametrize(("flags", "note"), [("", "output out has values"), ("--zero-padding", "would skip")])

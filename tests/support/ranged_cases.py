@@ -167,6 +167,14 @@ CASES = {
         {"N": (1, 3), "T": (1, 700)},
         "attention_i8",
     ),
+    "attention on wgmma": Case(
+        """input x: i8[N, T, 768](scale=0.02)
+        input keep: bool[N, 1, 1, T]
+        q, k, v = split(x, 3, axis=2)
+        output y = attention(q, k, v, heads=8, mask=keep) |> rounded""",
+        {"N": (20, 24), "T": (1, 128)},
+        "hopper_attention",
+    ),
     "causal attention": Case(
         "input x: f16[N, T, 64]\noutput y = attention(x, x, x, heads=1, causal=true)",
         TOKENS,

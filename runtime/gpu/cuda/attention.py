@@ -12,6 +12,7 @@ import numpy as np
 from opgraph.sizes import ceil_div
 from opgraph.steps import Attention
 from opgraph.steps.attention import LEVELS
+from runtime.gpu.cuda import wgmma
 from runtime.gpu.cuda.source import KernelSource
 from runtime.gpu.cuda.staging import arranged, zero_padded
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
@@ -21,9 +22,11 @@ from runtime.gpu.problem.varying import upper
 from runtime.gpu.problem.views import View, constant, is_long, round_up, row_major
 
 WIDEST_HEAD = 128
+MOST_TILINGS = 4
 MOST_INTEGER_KEYS = 65536  # beyond them, a sum of weights' bytes times values could pass i32
 LONGEST_CHUNK = 1024  # a lane looks at the mask of each step
 LONGEST_KEPT = 224  # keys whose scores fit in registers
+OVERREAD = 2048  # bytes of shared memory that wgmma may read after the last key
 TILE, STEP = 16, 32  # the queries and the keys that a warp scores at once
 
 
@@ -32,6 +35,7 @@ class Tiling:
     """A block's `warps` each take `rounds` tiles of queries. Shared memory holds `chunk` keys.
 
     A multiprocessor has registers for `blocks`. An int8 warp that `keeps_scores` scores each key only once.
+    A block prefetches for the sample that is `ahead` of its own by so many.
     """
 
     warps: int
@@ -39,8 +43,8 @@ class Tiling:
     chunk: int
     blocks: int
     keeps_scores: bool = False
+    on_wgmma: bool = False
     ahead: int = 0
-    span: int = 64
 
     def __str__(self) -> str:
         return f"{self.blocks}x{self.warps}x{self.rounds} of {self.chunk} keys{', kept' * self.keeps_scores}"
@@ -76,7 +80,7 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer | Refusal]:
         yield Refusal("cuda", name, f"its sums hold {MOST_INTEGER_KEYS:,} keys at most")
     else:
         for tiling in _tilings(problem, target):
-            yield Offer("cuda", f"{name} {tiling}", partial(fused, problem, tiling))
+            yield Offer("cuda", f"{_fused_kernel(q, tiling)} {tiling}", partial(fused, problem, tiling))
 
 
 def fused(problem: Problem, tiling: Tiling) -> list[Launch]:
@@ -86,21 +90,43 @@ def fused(problem: Problem, tiling: Tiling) -> list[Launch]:
     batch, queries, heads, _ = q.shape
     work = (batch, heads, ceil_div(queries, TILE * tiling.warps * tiling.rounds))
     k_pitch, v_pitch = _pitches(problem)
-    shared = tiling.chunk * (k_pitch + v_pitch) + tiling.chunk // STEP * 4
-    source = _source(_fused_kernel(q), replace(problem, sources=(q, k, v, *problem.sources[3:])), launches)
+    shared = tiling.chunk * (k_pitch + v_pitch) + tiling.chunk // STEP * 4 + OVERREAD * tiling.on_wgmma
+    problem = replace(problem, sources=(q, k, v, *problem.sources[3:]))
+    source, joined = _source(_fused_kernel(q, tiling), problem, launches), _joined(problem)
     source.sizes(Work=work)
     source.define(ROUNDS=tiling.rounds, CHUNK=tiling.chunk, MOST_KEYS=upper(k.shape[1]))
     source.define(ALWAYS_RESIDENT=upper(k.shape[1]) <= tiling.chunk)
     source.define(K_PITCH=k_pitch, V_PITCH=v_pitch, V_CHANNELS=v.shape[3], V_BYTES=_value_bytes(v))
     source.define(MASK_BY_QUERY=any(map(_varies_by_query, _masks(problem))))
-    source.define(
-        BLOCKS=tiling.blocks, KEEPS_SCORES=tiling.keeps_scores, AHEAD=tiling.ahead, PREFETCHED=tiling.span
-    )
+    source.define(BLOCKS=tiling.blocks, KEEPS_SCORES=tiling.keeps_scores, WGMMA=tiling.on_wgmma)
+    source.define(AHEAD=tiling.ahead if joined else 0)
+    source.lines.append(f"using Joined = {joined or 'K'};")
+    if tiling.on_wgmma:
+        for width in sorted({STEP, 4 * STEP, tiling.chunk if tiling.keeps_scores else STEP}):
+            wgmma.declare_wgmma(source, width, from_registers=True)
+        wgmma.declare_wgmma(source, _value_bytes(v), from_registers=True, dtype="u8")
     return [*launches, source.launch(math.prod(work), 32 * tiling.warps, shared)]
 
 
-def _fused_kernel(q: View) -> str:
+def _fused_kernel(q: View, tiling: Tiling | None = None) -> str:
+    if tiling and tiling.on_wgmma:
+        return "hopper_attention"
     return "attention_i8" if q.dtype == "i8" else "attention_float"
+
+
+def _joined(problem: Problem) -> str | None:
+    """Which of Q, K and V comes first, if they are the thirds of one tensor's rows."""
+    views = dict(zip("QKV", problem.sources, strict=False))
+    q, width = views["Q"], math.prod(views["Q"].shape[2:])
+    if (
+        q.strides[1] != 3 * width
+        or len({(view.buffer, view.shape, view.strides) for view in views.values()}) > 1
+    ):
+        return None
+    offsets = {view.offset for view in views.values()}
+    return next(
+        (n for n, view in views.items() if offsets == {view.offset + i * width for i in range(3)}), None
+    )
 
 
 def _in_whole_units(view: View, launches: list[Launch]) -> View:
@@ -146,20 +172,33 @@ def _tilings(problem: Problem, target: Target) -> list[Tiling]:
     useful = 1 << (max(tiles, keys // STEP) - 1).bit_length()  # a warp with no queries still loads keys
     few, many = min(useful, 4), min(useful, 8)
     if batch * heads * tiles <= target.multiprocessors * 8:
-        found = [tiling(4, 2, 1), tiling(8, 1, 1)]
-    else:
-        found = [tiling(warps, max(resident // warps, 1), ceil_div(busy, 2)) for warps in (few, many)]
-        found.sort(key=lambda each: (each.chunk < keys, -each.warps * (each.chunk < keys)))
-        found.append(tiling(few, max(resident // few, 1), 1))
-    return list(dict.fromkeys([*_keeping_scores(problem, found[0]), *found]))
+        return [*_keeping_scores(problem, tiling(4, 2, 1)), tiling(4, 2, 1), tiling(8, 1, 1)]
+    found = [tiling(warps, max(resident // warps, 1), ceil_div(busy, 2)) for warps in (few, many)]
+    found.sort(key=lambda each: (each.chunk < keys, -each.warps * (each.chunk < keys)))
+    found = [*_keeping_scores(problem, found[0]), *found, tiling(few, max(resident // few, 1), 1)]
+    if target.capability == 90 and q.dtype == "i8":
+        best, is_wasteful = found[0], round_up(tiles, 4) > 1.25 * tiles  # wgmma takes four tiles at once
+        has_room = best.chunk * sum(_pitches(problem)) + 2 * OVERREAD <= target.shared_memory
+        if _hides_only_keys(problem) and has_room and upper(k.shape[1]) <= best.chunk and best.warps % 4 == 0:
+            blocks = min(best.blocks, 16 // best.warps)  # it needs 128 registers
+            found.insert(is_wasteful, replace(best, blocks=blocks, on_wgmma=True))
+        # By half of the blocks that run at once.
+        found = [replace(each, ahead=target.multiprocessors * each.blocks // (2 * heads)) for each in found]
+        found = [each if each.warps * each.rounds >= tiles else replace(each, ahead=0) for each in found]
+    return list(dict.fromkeys(found))[:MOST_TILINGS]
+
+
+def _hides_only_keys(problem: Problem) -> bool:
+    """Whether at most a mask of padding hides any integer score, and a very low one then gets no weight."""
+    head, masks = _head(problem), _masks(problem)
+    by_score = head.causal or any(mask.dtype != "bool" or _varies_by_query(mask) for mask in masks)
+    return problem.sources[0].dtype == "i8" and not by_score and bool(head.rates.all())
 
 
 def _keeping_scores(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
-    """`tiling` with a row's scores in registers, if they fit and at most a mask of padding hides any."""
-    head, (q, k, v), masks = _head(problem), problem.sources[:3], _masks(problem)
-    by_score = head.causal or any(mask.dtype != "bool" or _varies_by_query(mask) for mask in masks)
-    fits = upper(k.shape[1]) <= tiling.chunk <= LONGEST_KEPT
-    if q.dtype == "i8" and fits and not by_score and head.rates.all():
+    """`tiling` with a row's scores in registers, if they fit."""
+    _, k, v = problem.sources[:3]
+    if _hides_only_keys(problem) and upper(k.shape[1]) <= tiling.chunk <= LONGEST_KEPT:
         registers = max(tiling.chunk // 2 + 24, tiling.chunk // 4 + v.shape[3]) + 28
         blocks = max(min(tiling.blocks, 512 // round_up(registers, 8) * 4 // tiling.warps), 1)
         yield replace(tiling, blocks=blocks, keeps_scores=True)

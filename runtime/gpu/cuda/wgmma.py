@@ -127,8 +127,9 @@ def run_for(width: int, itemsize: int = 1) -> int:
 
 
 def declare_wgmma(source: KernelSource, width: int, from_registers: bool = False, dtype: str = "i8") -> None:
-    """`sums (+)= a × bᵀ`, for 64 rows by `width` columns over 32 bytes."""
-    count, kind = width // 2, WGMMAS[dtype]
+    """`sums (+)= a × bᵀ`, for 64 rows by `width` columns over 32 bytes. In `wgmma_u8`, only `a` is u8."""
+    count = width // 2
+    name, kind = ("wgmma_u8", Wgmma("k32.s32.u8.s8", "int")) if dtype == "u8" else ("wgmma", WGMMAS[dtype])
     a, a_type, a_operands, b = f"%{count}", "u64 a", '"l"(a)', count + 1
     if from_registers:
         a, a_type, b = (
@@ -145,7 +146,7 @@ def declare_wgmma(source: KernelSource, width: int, from_registers: bool = False
     constraint = "r" if kind.sum == "int" else "f"
     outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     source.lines.append(
-        f"DEVICE void wgmma({kind.sum} (&sums)[{count}], {a_type}, u64 b, int accumulate) "
+        f"DEVICE void {name}({kind.sum} (&sums)[{count}], {a_type}, u64 b, int accumulate) "
         f'{{ asm volatile("{text}" : {outputs} : {a_operands}, "l"(b), "r"(accumulate)); }}'
     )
 

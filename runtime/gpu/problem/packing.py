@@ -84,7 +84,9 @@ def _with_guards_apart(plan: Plan, region: Region) -> Plan:
             before, last, flag = replace(step, formula=step.formula[:-1]), step.formula[-1], f"a{guard.index}"
             is_last = not any(flag in line.args for line in before.formula)
             if is_last and {arg for arg in last.args if isinstance(arg, str)} == {flag, before.value}:
-                tensors[name := fresh_name(step.result, tensors)] = Tensor("f32", tensors[step.result].shape)
+                tensors[name := fresh_name(f"{step.result}.packed", tensors)] = Tensor(
+                    "f32", tensors[step.result].shape
+                )
                 steps.append(replace(_without_operand(before, guard.index), result=name))
                 formula = _renamed([last], {flag: "a0", before.value: "a1"})
                 step = Step(
@@ -191,7 +193,9 @@ class _Writer:
     def _unpack(self, name: str, leading: int = 0) -> str:
         rows = self.tables["rows"]
         if leading:
-            rows = self._add(rows, "i32", (self.region.sizes[0], leading), Slice((0, 0), (1, 1)), rows)
+            rows = self._add(
+                f"{rows}.leading", "i32", (self.region.sizes[0], leading), Slice((0, 0), (1, 1)), rows
+            )
         tokens = self._gathered(f"{name}.unpacked", self._flat(name), rows)
         return tokens if leading else self._reshaped(tokens, self.tensors[name].shape)
 
@@ -206,7 +210,11 @@ class _Writer:
 
     def _reshaped(self, name: str, shape: Sequence[Size]) -> str:
         tensor = self.tensors[name]
-        return name if tensor.shape == shape else self._add(name, tensor.dtype, tuple(shape), Reshape(), name)
+        return (
+            name
+            if tensor.shape == shape
+            else self._add(f"{name}.reshaped", tensor.dtype, tuple(shape), Reshape(), name)
+        )
 
     def _add(self, wish: str, dtype: str, shape: Shape, head: Head, *sources: str) -> str:
         self.tensors[name := fresh_name(wish, self.tensors)] = Tensor(dtype, shape)

@@ -82,10 +82,12 @@ class _Search:
         self.region.attentions.update(map(self._checked, attentions))
         # What says which tokens are live is computed first, so it must follow no attention, nor any output.
         self.late = self.region.attentions | self.outputs.keys()
+        given = {port.tensor for port in plan.inputs}
         for step in plan.steps:
+            given |= {step.result} if given.intersection(step.reads) else set()
             self.late |= {step.result} if self.late.intersection(step.reads) else set()
-        if mask in self.late:
-            raise Unfit(f"its mask {mask} comes from an output")
+        if mask in self.late or mask not in given:
+            raise Unfit(f"the mask {mask} comes from {'an output' if mask in given else 'no input'}")
         for step in plan.steps:
             self._follow(step)
         if not self.region.inside:

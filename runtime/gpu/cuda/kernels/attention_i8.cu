@@ -8,93 +8,36 @@
 //     high bytes · v, low bytes · v          two sums, each within i32 for 65,536 keys
 //
 // With KEEPS_SCORES a short row is scored only once, and stays in registers.
-//
-// `mma` wants four keys of one channel in a register, so v is rearranged once as it arrives. Row `lane` of a step
-// then holds that lane's operands, with channels dealt so that lane 4g + t ends with the t-th quarter of them.
-#include "attention_tiles.cuh"
+#include "attention_i8.cuh"
 
-constexpr int UNITS = V_BYTES / 16;
-constexpr int RUN = UNITS % 4 == 0 ? 16 : UNITS % 2 == 0 ? 8 : 4;
-static_assert(!KEEPS_SCORES || MOST_KEYS <= 256);
 constexpr bool WHOLE_STEPS = Keys::is_multiple(32) && !KEY_MASK && !PACKED_KEYS;
-constexpr u32 BITS_OF_2_23 = 0x4b000000, BITS_OF_2_24 = 0x4b800000;
 
+// Row `lane` of a step then holds that lane's operands.
 DEVICE void transpose_values(u8 (*rows)[V_PITCH]) {
-    const int lane = threadIdx.x % 32;
-    u32 pairs[UNITS][4];
-    UNROLL for (int unit = 0; unit < UNITS; unit++) ldmatrix<true>(pairs[unit], &rows[lane][16 * unit]);
-    __syncwarp();
-    UNROLL for (int unit = 0; unit < UNITS; unit++) {
-        const u32(&p)[4] = pairs[unit];
-        const int pair = 8 * unit + lane / 4, quarter = pair / (2 * UNITS), within = pair % (2 * UNITS);
-        *(Words<16>*)&rows[8 * quarter + within % 2 * 4 + lane % 4][within / 2 * 16] = {{
-            __byte_perm(p[0], p[1], 0x6420), __byte_perm(p[2], p[3], 0x6420),    // the even channel
-            __byte_perm(p[0], p[1], 0x7531), __byte_perm(p[2], p[3], 0x7531)}};  // the odd one
-    }
+    rearrange_values(rows, [&](int lane, int unit, Words<16> operands) { *(Words<16>*)&rows[lane][16 * unit] = operands; });
 }
 
 // Unsigned weights by signed values, over 32 keys or over 16.
-DEVICE void mma_weights(int (&d)[4], const u32 (&a)[4], const u32* b) {
+DEVICE void mma_weights(int* d, const u32 (&a)[4], const u32* b) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-DEVICE void mma_weights(int (&d)[4], const u32 (&a)[2], const u32* b) {
+DEVICE void mma_weights(int* d, const u32 (&a)[2], const u32* b) {
     asm("mma.sync.aligned.m16n8k16.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b[0]));
 }
 
-// The 16-bit weights of a step, as the operands of `mma`.
-template <int TILES> struct Weights {
-    u32 high[TILES], low[TILES];
-
-    // `rounded(tile, i)` is what `weight_bits` takes.
-    template <class Rounded> DEVICE void find(u32 (&totals)[2], Rounded rounded) {
-        UNROLL for (int word = 0; word < TILES; word++) {
-            u32 bits[4];
-            UNROLL for (int n = 0; n < 4; n++) {
-                bits[n] = weight_bits(rounded(word / 2 * 2 + n / 2, word % 2 * 2 + n % 2));
-                totals[word % 2] += bits[n] - BITS_OF_2_23;
-            }
-            const u32 first = __byte_perm(bits[0], bits[1], 0x5140), last = __byte_perm(bits[2], bits[3], 0x5140);
-            low[word] = __byte_perm(first, last, 0x5410);
-            high[word] = __byte_perm(first, last, 0x7632);
+template <int TILES> DEVICE void add_values(const Walk& walk, int row, const Weights<TILES>& weights, Sums& sums) {
+    UNROLL for (int unit = 0; unit < UNITS; unit++) {
+        const Words<16> v = *(const Words<16>*)&walk.shared.v[row + walk.lane][16 * unit];
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+            mma_weights(sums.high + 8 * unit + 4 * odd, weights.high, v.words + 2 * odd);
+            mma_weights(sums.low + 8 * unit + 4 * odd, weights.low, v.words + 2 * odd);
         }
     }
-};
-
-struct Sums {
-    int high[UNITS][2][4], low[UNITS][2][4];
-    u32 totals[2];
-
-    template <int TILES> DEVICE void add(const Walk& walk, int row, const Weights<TILES>& weights) {
-        UNROLL for (int unit = 0; unit < UNITS; unit++) {
-            const Words<16> v = *(const Words<16>*)&walk.shared.v[row + walk.lane][16 * unit];
-            UNROLL for (int odd = 0; odd < 2; odd++) {
-                mma_weights(high[unit][odd], weights.high, v.words + 2 * odd);
-                mma_weights(low[unit][odd], weights.low, v.words + 2 * odd);
-            }
-        }
-    }
-
-    // Leaves the whole sums in `low`.
-    DEVICE void fold() {
-        UNROLL for (int n = 0; n < 8 * UNITS; n++) low[n / 8][n / 4 % 2][n % 4] += 256 * high[n / 8][n / 4 % 2][n % 4];
-    }
-
-    template <class Joined>
-    DEVICE void store(const Walk& walk, Index first, const float (&inverses)[2], Joined joined) const {
-        UNROLL for (int start = 0; start < 4 * UNITS; start += RUN) {
-            float s[2][RUN];
-            UNROLL for (int n = 0; n < 2 * RUN; n++) {
-                const int half = n / RUN, channel = start + n % RUN, unit = channel / 4, i = 2 * half + channel / 2 % 2;
-                s[half][n % RUN] = joined(high[unit][channel % 2][i], low[unit][channel % 2][i]) * inverses[half];
-            }
-            walk.store(first, 4 * UNITS * walk.t + start, s);
-        }
-    }
-};
+}
 
 template <int TILES>
 DEVICE void score_from(const Walk& walk, int row, const int (&starts)[2], int (&scores)[TILES][4]) {
@@ -111,8 +54,6 @@ template <bool WITH_V, class Use> DEVICE void sweep_scores(const Walk& walk, con
     });
 }
 
-DEVICE int largest_of_query(int own) { return over_query(own, [](int a, int b) { return max(a, b); }); }
-
 DEVICE void in_two_sweeps(const Walk& walk, float rate, Sums& sums) {
     constexpr int NO_SCORE = -(1 << 30);
     int top[2] = {NO_SCORE, NO_SCORE};
@@ -127,7 +68,7 @@ DEVICE void in_two_sweeps(const Walk& walk, float rate, Sums& sums) {
         weights.find(sums.totals, [&](int tile, int i) {
             return step.sees(tile, i) ? fmaf(__int_as_float(scores[tile][i]), rate, origin) : 0.f;
         });
-        sums.add(walk, step.row, weights);
+        add_values(walk, step.row, weights, sums);
     });
 }
 
@@ -148,7 +89,7 @@ DEVICE void with_added_mask(const Walk& walk, float scale, Sums& sums, float (&l
         weights.find(sums.totals, [&](int tile, int i) {
             return fmaf(biased(step, scores, tile, i) - shift_of(largest[i / 2]), LOG2_E, LEVEL_ROUNDER);
         });
-        sums.add(walk, step.row, weights);
+        add_values(walk, step.row, weights, sums);
     });
 }
 
@@ -173,7 +114,7 @@ template <int USED> DEVICE void in_one_sweep(const Walk& walk, float rate, Sums&
             return fmaf(__int_as_float(scores[step][tile][i]) - __int_as_float(top[i / 2]), rate, LEVEL_ROUNDER);
         });
     }
-    UNROLL for (int step = 0; step < USED; step++) sums.add(walk, 32 * step, weights[step]);
+    UNROLL for (int step = 0; step < USED; step++) add_values(walk, 32 * step, weights[step], sums);
     sums.fold();
 }
 
@@ -199,19 +140,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_i8(const
     const auto scales = scales_of(args, walk.head);
     walk.run([](auto rows) { transpose_values(rows); }, [&](auto next) {
         Sums sums = {};
-        float largest[2] = {minus_infinity(), minus_infinity()}, inverses[2];
+        float largest[2] = {minus_infinity(), minus_infinity()};
         if constexpr (ADDITIVE) with_added_mask(walk, scales.get<float>(0), sums, largest);
         else if constexpr (KEEPS_SCORES) keeping_scores(walk, scales.get<float>(1), sums);
         else in_two_sweeps(walk, scales.get<float>(1), sums);
-        const Index first = next();
-        UNROLL for (int half = 0; half < 2; half++) {
-            const u32 total = over_query(sums.totals[half], [](u32 a, u32 b) { return a + b; });
-            inverses[half] = inverse_of(total, largest[half]);
-        }
-        // Up to 256 keys i32 holds the whole sum. Up to 512 f32 holds both parts, and one fma rounds them.
-        if constexpr (KEEPS_SCORES) sums.store(walk, first, inverses, [](int, int whole) { return (float)whole; });
-        else if (MOST_KEYS <= 512 || walk.keys <= 512)
-            sums.store(walk, first, inverses, [](int a, int b) { return fmaf(a, 256.f, b); });
-        else sums.store(walk, first, inverses, [](int a, int b) { return (float)(256ll * a + b); });
+        sums.finish(walk, next(), largest);
     });
 }

@@ -20,6 +20,9 @@ constexpr int SLICES = (DEPTH * sizeof(T) + 31) / 32;  // of 32 bytes, which is 
 // A mask of padding is read once for the block. Any other is read for each score.
 constexpr bool KEY_MASK = BOOLEAN && !MASK_BY_QUERY, SCORE_MASK = ADDITIVE || (BOOLEAN && MASK_BY_QUERY);
 
+// For wgmma, four warps run in step, and k lies unit by unit. The 32 bytes more spread a row's units over the banks.
+constexpr int IN_STEP = WGMMA ? 4 : 1, K_UNIT_PITCH = 16 * CHUNK + 32;
+
 // Pitches are odd multiples of 16 bytes, so that eight rows lie on different banks.
 struct Shared {
     u8 k[CHUNK][K_PITCH], v[CHUNK][V_PITCH];
@@ -61,12 +64,12 @@ struct Walk : Sequence {
         : Sequence(args, place[0], place[1]), args(args), shared(shared_memory<Shared>()) {
         block_query = place[2] * (16 * WARPS * ROUNDS);
         // A last round may have work for a few warps only. Blocks take turns, to spread it over the schedulers.
-        first_query = block_query + 16 * ((warp + (ROUNDS > 1 ? blockIdx.x : 0)) % WARPS);
+        first_query = block_query + 16 * ((warp + (ROUNDS > 1 ? IN_STEP * blockIdx.x : 0)) % WARPS);
         if constexpr (CAUSAL) keys = minimum<Index>(keys, block_query + 16 * WARPS * ROUNDS);
     }
 
     DEVICE bool is_resident() const { return ALWAYS_RESIDENT || keys <= CHUNK; }
-    DEVICE bool has_queries() const { return first_query < queries; }
+    DEVICE bool has_queries() const { return first_query - 16 * (warp % IN_STEP) < queries; }
     DEVICE Index query(int half) const { return minimum<Index>(first_query + g + 8 * half, queries - 1); }
 
     DEVICE void load_queries() {
@@ -85,8 +88,8 @@ struct Walk : Sequence {
     }
 
     // 32 rows of X, which has `CHANNELS`, as `BYTES` each. What it lacks is zero.
-    template <class X, int CHANNELS, int BYTES, int PITCH>
-    DEVICE void copy_step(u8 (*to)[PITCH], Index first_key) const {
+    template <class X, int CHANNELS, int BYTES, int PITCH, int UNIT_PITCH = 16>
+    DEVICE void copy_step(void* to, int step, Index first_key) const {
         constexpr int UNITS = BYTES / 16, PER_UNIT = 16 / sizeof(T);
         UNROLL for (int i = 0; i < UNITS; i++) {
             constexpr bool EVEN = 32 % UNITS == 0;
@@ -94,7 +97,7 @@ struct Walk : Sequence {
             const int unit = EVEN ? lane % UNITS : (lane + 32 * i) % UNITS;
             const bool real = first_key + row < keys && (UNITS * PER_UNIT == CHANNELS || unit * PER_UNIT < CHANNELS);
             const At at = at_key(real ? first_key + row : 0, real ? unit * PER_UNIT : 0);
-            cp_async_or_zero(&to[row][16 * unit], X::address(args, at), real);
+            cp_async_or_zero((u8*)to + (32 * step + row) * PITCH + unit * UNIT_PITCH, X::address(args, at), real);
         }
     }
 
@@ -112,8 +115,9 @@ struct Walk : Sequence {
             const int step = warp + WARPS * i;
             if (KEY_MASK && step < STEPS && lane == 0) shared.visible[step] = visible[i];
             if (!visible[i]) continue;
-            copy_step<K, DEPTH, 32 * SLICES>(shared.k + 32 * step, chunk + 32 * step);
-            if constexpr (WITH_V) copy_step<V, V_CHANNELS, V_BYTES>(shared.v + 32 * step, chunk + 32 * step);
+            const Index first_key = chunk + 32 * step;
+            copy_step<K, DEPTH, 32 * SLICES, WGMMA ? 16 : K_PITCH, WGMMA ? K_UNIT_PITCH : 16>(shared.k, step, first_key);
+            if constexpr (WITH_V) copy_step<V, V_CHANNELS, V_BYTES, V_PITCH>(shared.v, step, first_key);
         }
         cp_async_wait_all();
         __syncwarp();
@@ -121,6 +125,7 @@ struct Walk : Sequence {
             UNROLL for (int i = 0; i < OWN; i++)
                 if (visible[i]) rearrange(shared.v + 32 * (warp + WARPS * i));
         }
+        if constexpr (WGMMA) fence_proxy_async();
         __syncthreads();
     }
 
@@ -187,27 +192,22 @@ struct Walk : Sequence {
         }
     }
 
-    // Blocks start together, so they would all load at once, and then all compute. This has the memory work on for
-    // the block that will take this one's place.
-    DEVICE void prefetch(const Sequence& later) const {
-        constexpr int SPAN = PREFETCHED / sizeof(T);
-        const Index last_query = minimum<Index>(later.queries, block_query + 16 * WARPS * ROUNDS);
-        _Pragma("unroll 1") for (Index query = block_query + threadIdx.x; query < last_query; query += THREADS)
-            UNROLL for (int c = 0; c < DEPTH; c += SPAN) prefetch_global(Q::address(args, later.at_query(query, c)));
-        _Pragma("unroll 1") for (Index key = threadIdx.x; key < (block_query ? 0 : later.keys); key += THREADS) {
-            UNROLL for (int c = 0; c < DEPTH; c += SPAN) prefetch_global(K::address(args, later.at_key(key, c)));
-            UNROLL for (int c = 0; c < V_CHANNELS; c += SPAN) prefetch_global(V::address(args, later.at_key(key, c)));
-        }
+    // Brings a later sample into L2 while this one is computed. Joined has whole rows of q, k and v, and each
+    // head's first block fetches an equal share of them.
+    DEVICE void prefetch() const {
+        const Index later = sample + (args.backward ? -AHEAD : AHEAD), heads = Work::at(args, 1);
+        if (later < 0 || later >= Samples::of(args) || block_query || threadIdx.x) return;
+        const Sequence other(args, later, 0);
+        const int first = other.keys * head / heads, count = other.keys * (head + 1) / heads - first;
+        if (count) tma_prefetch_bulk(Joined::address(args, other.at_key(first, 0)), count * 3 * heads * DEPTH);
     }
 
     // Runs `tile(next)` for each round. It calls `next` once it has no more use for q, and gets its own first query.
     template <class Rearrange, class Tile> DEVICE void run(Rearrange rearrange, Tile tile) {
         if (PACKED_QUERIES && block_query >= queries) return;
         load_queries();
-        const Index later = minimum<Index>(maximum<Index>(sample + (args.backward ? -AHEAD : AHEAD), 0), Samples::of(args) - 1);
-        const Sequence ahead(args, later, head);
         if (is_resident()) stage<true>(0, rearrange);
-        if (AHEAD && later != sample) prefetch(ahead);
+        if constexpr (AHEAD) prefetch();
         _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++) {
             if (is_resident() ? !has_queries() : block_query + 16 * WARPS * round >= queries) return;
             tile([&] {

@@ -157,6 +157,12 @@ DEVICE void stmatrix_trans(void* row, u32 first, u32 second) {
 template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// A wgmma descriptor's matrix, `bytes` on. The address is the low field, and cannot carry out of it.
+DEVICE u64 advanced(u64 matrix, int bytes) { return matrix >> 32 << 32 | ((u32)matrix + bytes / 16); }
+
+// Blocks of 8 rows × 16 bytes, 128 bytes apart down the rows and `step` bytes apart along them.
+DEVICE u64 unswizzled(u32 address, int step) { return 8ull << 32 | (step / 16 << 16 | address >> 4); }
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

@@ -18,12 +18,6 @@ template <int WIDTH, int EIGHT_ROWS = 8 * WIDTH> DEVICE u64 swizzled(u32 address
     return (MODE << 30 | EIGHT_ROWS / 16) << 32 | (1 << 16 | address >> 4);
 }
 
-// The same matrix, `bytes` on. The address is the low field, and cannot carry out of it.
-DEVICE u64 advanced(u64 matrix, int bytes) { return matrix >> 32 << 32 | ((u32)matrix + bytes / 16); }
-
-// Blocks of 8 rows × 16 bytes, 128 bytes apart down the rows and `step` bytes apart along them.
-DEVICE u64 unswizzled(u32 address, int step) { return 8ull << 32 | (step / 16 << 16 | address >> 4); }
-
 // A position in a ring of stages.
 template <int STAGES> struct Ring {
     int stage = 0, parity = 0;
