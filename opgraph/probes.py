@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,6 +52,7 @@ def isolated(plan: Plan, cut: Container[str]) -> tuple[Plan, dict[str, str]]:
 class Runner:
     """Runs a plan on untuned kernels, which are built for the sizes of the first call.
 
+    They are our own: cuDNN takes longer to build its plans than they would save on so few calls.
     A GPU would compile them again for each length of a sequence, so a second length builds a whole range.
     """
 
@@ -63,11 +65,12 @@ class Runner:
         from runtime import Engine
 
         dims = self._plan.read_dims({name: array.shape for name, array in inputs.items()})
+        build = partial(Engine, device=self._device, tune=False, backends=["cuda"])
         if self._engine is None:
-            self._engine = Engine(replace(self._plan, dims=dims), self._device, tune=False)
+            self._engine = build(replace(self._plan, dims=dims))
         elif self._engine.device != "cpu" and (sizes := self._wider_ranges(self._engine.plan.dims, dims)):
             try:
-                self._engine = Engine(self._engine.plan, self._device, tune=False, sizes=sizes)
+                self._engine = build(self._engine.plan, sizes=sizes)
             except Error:  # the range needs too much memory, say, and each size is built as it comes
                 self._longest = math.inf
         return self._engine(inputs)
