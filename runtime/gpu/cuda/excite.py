@@ -39,12 +39,8 @@ def offers(problems: Sequence[Problem], target: Target) -> Iterator[Offer]:
     if place is None or len(problems) == 1 or not (pool := global_pools.as_global(problems[place])):
         return
     before, after = problems[:place], problems[place + 1 :]
-    if (
-        pool.head.kind != "mean"
-        or pool.dtype not in ("i8", "u8")
-        or pool.total_dtype != "i32"
-        or pool.is_planar
-    ):
+    sums_bytes = pool.head.kind == "mean" and pool.dtype in ("i8", "u8") and pool.total_dtype == "i32"
+    if not sums_bytes or pool.is_planar:
         return
     rest: Rest = partial(global_pools.finished, target=target)
     if after:
@@ -148,19 +144,15 @@ def _split(
 
     def cycles(choice: tuple[int, int]) -> float:
         images, parts = choice
-        blocks, loaded = (
-            ceil_div(batch, images) * parts,
-            images * image_bytes + weights[0] + weights[1] / parts,
-        )
+        blocks = ceil_div(batch, images) * parts
+        loaded = images * image_bytes + weights[0] + weights[1] / parts
         each = loaded / _BLOCK_BYTES_PER_CYCLE + images * gates * (1 + 1 / parts) * _CYCLES_PER_GATE
         together = blocks * loaded / (target.multiprocessors * _SHARED_BYTES_PER_CYCLE)
-        return (
-            math.hypot(each * ceil_div(blocks, target.multiprocessors), together) + _CYCLES_PER_PART * parts
-        )
+        waves = ceil_div(blocks, target.multiprocessors)
+        return math.hypot(each * waves, together) + _CYCLES_PER_PART * parts
 
-    counts = [
-        images for images in (1, 2, 4, _MAX_IMAGES) if images <= batch and images * gates <= _MAX_GATES
-    ] or [1]
+    most = max(min(batch, _MAX_GATES // gates), 1)
+    counts = [images for images in (1, 2, 4, _MAX_IMAGES) if images <= most]
     return min(itertools.product(counts, (1, 2, 4, 8, 16)), key=cycles)
 
 

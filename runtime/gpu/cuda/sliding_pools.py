@@ -39,17 +39,13 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer]:
     columns = math.prod(outer) * width * ceil_div(channels * x.itemsize, 16)
 
     def loads(rows: int) -> int:
-        return (
-            depth
-            * across
-            * len({row * stride[1] + tap * dilation[1] for row in range(rows) for tap in range(taps)})
-        )
+        lines = {row * stride[1] + tap * dilation[1] for row in range(rows) for tap in range(taps)}
+        return depth * across * len(lines)
 
     def cost(rows: int) -> float:
         """Loads and stores, and more where the GPU would not be full."""
-        return (loads(rows) + 2 * rows + 3) * max(
-            columns * ceil_div(height, rows), target.multiprocessors * _BUSY_THREADS
-        )
+        threads = max(columns * ceil_div(height, rows), target.multiprocessors * _BUSY_THREADS)
+        return (loads(rows) + 2 * rows + 3) * threads
 
     choices = {ceil_div(height, ceil_div(height, most)) for most in (1, 2, 4)}
     for rows in sorted((rows for rows in sorted(choices) if loads(rows) <= _MAX_LOADS), key=cost)[:2]:
