@@ -12,7 +12,8 @@ import packed_cases
 import problems
 import pytest
 import ranged_cases
-from networks import plan_of
+from hopper_cases import UNIT, bottleneck
+from networks import compiled, plan_of
 from row_cases import after_floats
 from shipped import NAMES, shipped
 
@@ -67,6 +68,7 @@ def plans():
     attentions = [opgraph.compile(case.graph()) for case in [*attention_cases.CASES, many_heads]]
     rarer.append(plan_of(after_floats(9, 72, "rms_norm(g)", "f16")))
     rarer.append(packed(opgraph.compile(packed_cases.encoder("mean")), Target(), BACKENDS).plan)
+    rarer.append(compiled(f"{UNIT}graph g() {{\n{bottleneck(2, 32, 32, 64, 64, 32)}\n}}"))
     return [*map(judge.compiled, cases), *map(example, GRAPHS), *attentions, *rarer]
 
 

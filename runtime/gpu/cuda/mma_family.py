@@ -14,7 +14,7 @@ from runtime.gpu.problem.unfit import Unfit
 
 KERNELS = {"mma_conv": mma_conv, "mma_split": mma_split, "mma_halo": mma_halo}
 MOST_TILINGS = 5
-NARROW_GROUP, WIDE_GROUP = 32, 64  # channels
+WIDE_GROUP = 64  # channels
 FEWEST_SPLIT_TERMS, MOST_SPLIT_ROWS = 768, 256  # where a split sum may beat Hopper's kernels
 HOPELESS = 2.0  # times the best's cycles
 
@@ -44,15 +44,10 @@ def beside_hoppers(
     if w.dtype != "i8":
         return list(theirs)
     if problem.product.groups > 1:
-        width = w.shape[1]
-        if width <= NARROW_GROUP or (width % mma.UNIT and width < WIDE_GROUP):
-            others = (replace(o, fallback=True) if isinstance(o, Offer) else o for o in theirs[1:])
-            return [*offers(problem, target, most=3), *theirs[:1], *others]
-        return (
-            [*theirs, *offers(problem, target, most=2)]
-            if width % mma.UNIT or width <= WIDE_GROUP
-            else [*theirs]
-        )
+        if w.shape[1] >= WIDE_GROUP:  # TMA is slow at groups that start inside a unit
+            return [*theirs, *(offers(problem, target, most=2) if w.shape[1] % mma.UNIT else ())]
+        others = (replace(o, fallback=True) if isinstance(o, Offer) else o for o in theirs[1:])
+        return [*offers(problem, target, most=3), *theirs[:1], *others]
     terms = w.shape[1] if problem.product.slide else x.shape[-1]
     is_pointwise = not problem.product.slide or math.prod(w.shape[2:]) == 1
     if is_pointwise and terms >= FEWEST_SPLIT_TERMS and problem.tuned(x.size // terms) <= MOST_SPLIT_ROWS:
