@@ -1,4 +1,4 @@
-// Up to three 1×1 convs in one pass over the pixels, on mma.sync: the end of a residual block, and the start of the next.
+// Up to three 1×1 convs in one pass over the pixels, on mma.sync: a residual block's end, and the next one's start.
 //
 //     side ──► Side ──┐ (residual, never stored)
 //                     ▼
@@ -46,7 +46,8 @@ template <int N> DEVICE void multiply(int (&sums)[SLABS][N], const Pixels& pixel
     }
 }
 
-template <class Image, int COUNT, int STEPS> DEVICE void load(const Args& args, Row (&rows)[ROWS], Pixels (&pixels)[STEPS]) {
+template <class Image, int COUNT, int STEPS>
+DEVICE void load(const Args& args, Row (&rows)[ROWS], Pixels (&pixels)[STEPS]) {
     UNROLL for (int i = 0; i < (COUNT ? STEPS * ROWS : 0); i++) {
         const int count = rows[i % ROWS].seek<RUN, 64, COUNT>(args, i / ROWS * 64 + threadIdx.x % 4 * RUN);
         pixels[i / ROWS][i % ROWS] = Image::template load<RUN>(args, rows[i % ROWS].at, count);

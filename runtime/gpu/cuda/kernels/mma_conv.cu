@@ -60,7 +60,8 @@ struct Copier {
                 if (unit.CHECKED) copy_unit_if(wanted, to, unit.start + windows[n].corner, unit.is_inside(windows[n]));
                 else cp_async_if(wanted, to, unit.start + windows[n].corner);
             } else {
-                const int slice = (n - PASSES) / PASSES_A_SLICE * SLICES_A_PASS, i = (n - PASSES) % PASSES_A_SLICE * THREADS;
+                const int slice = (n - PASSES) / PASSES_A_SLICE * SLICES_A_PASS;
+                const int i = (n - PASSES) % PASSES_A_SLICE * THREADS;
                 const int room = BY_SLICES ? (SLICES - slice) * WEIGHT_UNITS : WEIGHT_UNITS - i;
                 cp_async_if(wanted & (room >= THREADS || threadIdx.x < room), stage.weights[slice] + i + threadIdx.x,
                             weights + step * (SLICES * PITCH) + (slice * PITCH + i));
@@ -76,7 +77,8 @@ struct Fragments {
 
     DEVICE void load(const Shared::Stage& stage, int slice, int down, int across) {
         const int lane = threadIdx.x % 32, unit = swizzle(lane % 16, 2 * slice + lane / 16);
-        UNROLL for (int i = 0; i < SLABS; i++) ldmatrix<false>(a[i], &stage.rows[(down * SLABS + i) * 16 + lane % 16][unit]);
+        UNROLL for (int i = 0; i < SLABS; i++)
+            ldmatrix<false>(a[i], &stage.rows[(down * SLABS + i) * 16 + lane % 16][unit]);
         UNROLL for (int j = 0; j < WIDTH / 16; j++) b[j] = stage.weights[slice][across * 2 * WIDTH + j * 32 + lane];
     }
 
@@ -136,7 +138,8 @@ struct JoinedPeaks {
             UNROLL for (int r = 0; r < 2; r++)
                 if (threadIdx.x % 4 == r) shared.peaks[row + 8 * r][across] = has_columns ? peaks[r] : 0;
             __syncthreads();
-            UNROLL for (int i = 0; i < 2 * SHARERS; i++) peaks[i % 2] = op_max(peaks[i % 2], shared.peaks[row + i % 2 * 8][i / 2]);
+            UNROLL for (int i = 0; i < 2 * SHARERS; i++)
+                peaks[i % 2] = op_max(peaks[i % 2], shared.peaks[row + i % 2 * 8][i / 2]);
         }
     }
 };
@@ -204,7 +207,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_conv(const __g
 
     const auto store = [&](const auto& totals) {
         if constexpr (QUANTIZED_RUNS) {
-            const auto& table = *(const FixedTable<Formula, RUN, WIDTH, CHANNELS>*)(shared.fixed.entries + 4 * RUNS * across);
+            using WarpTable = FixedTable<Formula, RUN, WIDTH, CHANNELS>;
+            const auto& table = *(const WarpTable*)(shared.fixed.entries + 4 * RUNS * across);
             const bool has_columns = CHANNELS % TILE_WIDTH == 0 || tile.first + across * WIDTH < CHANNELS;
             UNROLL for (Row& each : rows) each.inside &= has_columns;
             UNROLL for (int r = 0; r < 2 * SLABS; r += 2)

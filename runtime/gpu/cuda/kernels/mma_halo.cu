@@ -89,7 +89,8 @@ DEVICE void store_results(const Args& args, const Shared& shared, const Corner& 
         const int channel = row.at[AXES] = first_channel + i % MOVES * MOVED;
         const auto moved = *(const Words<BYTES>*)&shared.results[i / MOVES][i % MOVES * BYTES];
         if (row.inside && (SLABS * MOVES * MOVED == STORED_CHANNELS || channel < STORED_CHANNELS))
-            Y::store(args, row.at, (const Results<Formula, MOVED>&)moved, run_length<MOVED, Size<STORED_CHANNELS>>(args, channel));
+            Y::store(args, row.at, (const Results<Formula, MOVED>&)moved,
+                     run_length<MOVED, Size<STORED_CHANNELS>>(args, channel));
     }
 }
 
@@ -107,7 +108,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mma_halo(const __g
     const Words<8>* packed = (const Words<8>*)args.pointers[0] + (has_filters ? number : 0) * WIDTH * 4 + lane;
     Words<8> weights[SLICES][WIDTH / 8];
     UNROLL for (int i = 0; i < SLICES * (WIDTH / 8); i++)
-        weights[i / (WIDTH / 8)][i % (WIDTH / 8)] = packed[i / (WIDTH / 8) * Part::COUNT * WIDTH * 4 + i % (WIDTH / 8) * 32];
+        weights[i / (WIDTH / 8)][i % (WIDTH / 8)] =
+            packed[i / (WIDTH / 8) * Part::COUNT * WIDTH * 4 + i % (WIDTH / 8) * 32];
     await_inputs();
     copy_patch(args, shared.patches[0], Corner(args, tile), first_unit);
     Formula::Fixed<RUN> fixed[RUNS];

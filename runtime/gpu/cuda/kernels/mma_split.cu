@@ -41,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_split(const __grid_
         const auto exists = [&](int b) { return STEPS % (SPLITS * BATCH) == 0 || step_of(b) < STEPS; };
         UNROLL for (int b = 0; b < BATCH; b++) {
             UNROLL for (int i = 0; i < WIDTH / 8; i++)
-                filters[b][i / 2][i % 2] = exists(b) ? weights[(i / 2 * STEPS + step_of(b)) * 64 + i % 2 * 32] : Words<16>{};
+                filters[b][i / 2][i % 2] =
+                    exists(b) ? weights[(i / 2 * STEPS + step_of(b)) * 64 + i % 2 * 32] : Words<16>{};
         }
         if (turn == 0) await_inputs();
         UNROLL for (int b = 0; b < BATCH; b++) {
