@@ -4,10 +4,12 @@ import judge
 import numpy as np
 import pytest
 from networks import assert_as_on_cpu, compiled, inputs_for, plan_of
+from packed_cases import batch, encoder
 from row_cases import FUSED, PLAIN, after_floats, awkward_inputs, post_norm
 
+import opgraph
 import runtime
-from runtime.gpu.problem import residuals
+from runtime.gpu.problem import packing, residuals
 
 
 @pytest.mark.parametrize("name", [*FUSED, *PLAIN])
@@ -66,3 +68,17 @@ def test_cudnns_norms(norm, dtype, error):
         each["y"].astype(float) for each in (engine(inputs), runtime.execute(plan, inputs, "cpu"))
     )
     assert np.linalg.norm(found - expected) <= error * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("sizes", [None, {"N": (5, 6)}], ids=["fixed", "a range"])
+def test_a_pooled_norm_has_the_cpus_bytes(sizes, monkeypatch):
+    from runtime.gpu.device import driver
+
+    monkeypatch.setattr(residuals, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(packing, "FEWEST_TOKENS", 0)
+    plan, inputs = opgraph.compile(encoder("mean"), dims={"N": 6, "T": 40}), batch(6, 40)
+    if packing.packed(plan, driver.current_target(), ["cuda"]).reasons:
+        pytest.skip("this GPU's matmuls skip no rows")
+    engine = runtime.Engine(plan, "cuda", tune=False, backends=["cuda"], sizes=sizes)
+    assert "statistics + reduce" in [placement.kernel for placement in engine.explain()]
+    assert_as_on_cpu(plan, inputs, engine(inputs))

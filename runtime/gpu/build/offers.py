@@ -54,6 +54,7 @@ from runtime.gpu.cuda import (
     phases,
     pixels,
     pointwise,
+    pooled_norms,
     products,
     ranking,
     reductions,
@@ -399,4 +400,5 @@ MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
     "packing": lambda problems, *_: packing.offers(problems),
     "gathers": lambda problems, *_: indexing.offers(problems),
     "rows": _rows,
+    "statistics + reduce": lambda problems, target, _: pooled_norms.offers(problems, target),
 }

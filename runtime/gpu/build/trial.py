@@ -46,6 +46,9 @@ class Trial:
         self.constants = Constants()
         made = {problem.result.buffer for problem in problems}
         read_inside = [name for problem in problems for name in set(problem.step.reads)]
+        # A result that is read through a reshape has two uses there: the reshape, and its reader.
+        sources = [view for problem in problems for view in problem.sources]
+        read_inside += 2 * [p.step.result for p in problems for v in sources if v.is_reshape_of(p.result)]
         self.results = [p.result for p in problems if p.uses > read_inside.count(p.step.result)]
         self.results += [problem.statistics for problem in problems if problem.statistics]
         self.inputs: dict[Buffer, Any] = {}

@@ -13,7 +13,7 @@ from dataclasses import replace
 from opgraph.steps import Instruction, Norm, Operand, Product
 from opgraph.types import FLOATS
 from runtime.gpu.problem.candidates import Problem
-from runtime.gpu.problem.views import allocate, row_major
+from runtime.gpu.problem.views import View, allocate, row_major
 
 STATISTICS = 4  # of a row, in one load or store: its mean, what rounding left of that, its gain, and a spare
 FEWEST_ELEMENTS = 1 << 20  # a smaller result stays in L2, and the longer epilogue costs more than it saves
@@ -29,7 +29,7 @@ def with_residuals_recomputed(
         for name in set(problem.step.reads):
             readers[name].append(index)
     for index, norm in enumerate(problems):
-        if not _is_worth_it(norm) or len(readers[norm.step.result]) != norm.uses or norm.uses < 2:
+        if not is_worth_recomputing(norm) or len(readers[norm.step.result]) != norm.uses or norm.uses < 2:
             continue
         *near, last = readers[norm.step.result]
         maker = makers.get(norm.step.sources[0])
@@ -40,15 +40,14 @@ def with_residuals_recomputed(
             continue
         if not _only_adds(found[last], norm) or not is_fused(found[last]):
             continue
-        shape = (*norm.result.shape[:-1], STATISTICS)
-        statistics = allocate(f"{norm.step.result} statistics", "f32", shape, row_major(len(shape)))
+        statistics = statistics_of(norm.result)
         found[index] = replace(found[index], statistics=statistics, uses=found[index].uses - 1)
         found[maker] = replace(found[maker], uses=found[maker].uses + 1)
-        found[last] = _recomputing(found[last], found[index])
+        found[last] = _reading_the_source(found[last], found[index])
     return found
 
 
-def _is_worth_it(norm: Problem) -> bool:
+def is_worth_recomputing(norm: Problem) -> bool:
     head, result = norm.step.head, norm.result
     if not isinstance(head, Norm) or head.groups or head.axis != result.rank - 1:
         return False
@@ -69,25 +68,36 @@ def _only_adds(product: Problem, norm: Problem) -> bool:
     ]
 
 
-def _recomputing(product: Problem, norm: Problem) -> Problem:
-    step, head, statistics = product.step, norm.step.head, norm.statistics
-    assert isinstance(head, Norm) and statistics
-    operands, views, lines = list(step.operands), list(product.operands), list[Instruction]()
+def statistics_of(rows: View) -> View:
+    shape = (*rows.shape[:-1], STATISTICS)
+    return allocate(f"{rows.buffer.name} statistics", "f32", shape, row_major(len(shape)))
+
+
+def _reading_the_source(product: Problem, norm: Problem) -> Problem:
+    operands, views = list(product.step.operands), list(product.operands)
     residual = [operand.tensor for operand in operands].index(norm.step.result)
     operands[residual], views[residual] = Operand(norm.step.sources[0]), norm.sources[0]
+    step = replace(product.step, operands=tuple(operands))
+    return recomputing(replace(product, step=step, operands=tuple(views)), norm, f"a{residual}")
 
-    value = f"a{residual}"
+
+def recomputing(reader: Problem, norm: Problem, argument: str) -> Problem:
+    """With a formula that first makes the norm's result of `argument`, which is now the norm's source."""
+    step, head, statistics, shape = reader.step, norm.step.head, norm.statistics, reader.result.shape
+    assert isinstance(head, Norm) and statistics
+    operands, views, lines, value = list(step.operands), list(reader.operands), list[Instruction](), argument
     for op, column in (("sub", 0), ("sub", 1), ("mul", 2))[0 if head.centred else 2 :]:
         lines.append(Instruction(op, (value, f"a{len(views)}")))
         operands.append(Operand(statistics.buffer.name))
-        views.append(statistics.sliced(statistics.rank - 1, column, 1).broadcast(norm.result.shape))
+        views.append(statistics.sliced(statistics.rank - 1, column, 1).broadcast(shape))
         value = f"v{len(lines) - 1}"
     names = {"s": value} | {f"a{index}": f"a{len(views) + index}" for index in range(len(norm.operands))}
     lines += [line.renamed(names) for line in norm.step.formula]
     lines.append(Instruction(f"stored<{norm.result.dtype}>", (f"v{len(lines) - 1}",)))
+    views += [view.strided(shape[-1:], view.strides[-1:]).broadcast(shape) for view in norm.operands]
 
     names = {f"v{index}": f"v{len(lines) + index}" for index in range(len(step.formula))}
-    names[f"a{residual}"] = f"v{len(lines) - 1}"
+    names[argument] = f"v{len(lines) - 1}"
     formula = (*lines, *(line.renamed(names) for line in step.formula))
     step = replace(step, operands=(*operands, *norm.step.operands), formula=formula)
-    return replace(product, step=step, operands=(*views, *norm.operands))
+    return replace(reader, step=step, operands=tuple(views))

@@ -182,6 +182,11 @@ class View:
             )
         return view
 
+    def is_reshape_of(self, other: View) -> bool:
+        """Whether it has the same elements in the same order, on fewer axes."""
+        is_alike = self.buffer is other.buffer and self.rank < other.rank and self.size == other.size
+        return is_alike and self == other.reshaped(self.shape)
+
     def array(self) -> np.ndarray:
         """A constant's values."""
         assert self.buffer.pack
