@@ -49,7 +49,7 @@ def test_a_spelt_out_silu_joins_its_conv_with_every_rounding_kept(backend):
         ("output y = mul(c, sigmoid(c)); output c", ["mul", "sigmoid_f32 mul"]),
         ("output y = mul(c, global_avg_pool(c))", ["mul", "", "mul"]),
         ("output y = tanh(c); output z = exp(c)", ["mul", "tanh_f32", "exp_f32"]),
-        (SPELT_OUT + "output gate", ["fma", "lookup", "sub mul mul mul fma"]),
+        (SPELT_OUT + "output gate", ["fma", "lookup", "sub mul fma"]),
     ],
 )
 def test_a_value_is_stored_only_if_another_step_reads_it(body, expected):
