@@ -49,7 +49,7 @@ def test_a_recomputed_residual_has_the_cpus_bytes(body, sizes, monkeypatch):
     inputs = inputs_for(plan)
     inputs["r"][0, :3] += np.array([[1000], [np.inf], [np.nan]], inputs["r"].dtype)
     engine = runtime.Engine(plan, "cuda", tune=False, backends=["cuda"], sizes=sizes)
-    assert_as_on_cpu(plan, inputs, engine(inputs))
+    judge.assert_same_bytes(engine(inputs)["y"], runtime.execute(plan, inputs, "cpu")["y"], "y")
 
 
 @pytest.mark.parametrize(
