@@ -82,7 +82,7 @@ CASES = {
     "matrix": Case(conv("N", 24, "H", "W", 136), IMAGES, "hopper_conv matrix"),
     "halo": Case(conv("N", 64, "H", 19, 64, ", taps=3"), {"N": (1, 9), "H": (1, 60)}, "hopper_conv halo"),
     "box": Case(conv("N", 32, "H", "W", 40, ", taps=3, dilation=2"), IMAGES, "hopper_conv box"),
-    "im2col": Case(conv("N", 48, "H", "W", 32, ", taps=3, stride=2"), IMAGES, "hopper_conv im2col"),
+    "im2col": Case(conv("N", 48, "H", "W", 32, ", taps=5, stride=3"), IMAGES, "hopper_conv im2col"),
     "mma, halo": Case(mma_cases.grouped(4, 24, "N", "H", "W", "pad=same, stride=2"), FEW_IMAGES, "mma_halo"),
     "mma, split": Case(
         mma_cases.grouped(24, 2, "N", "H", 5, zero_point=0), {"N": (1, 2), "H": (1, 9)}, "mma_split"
