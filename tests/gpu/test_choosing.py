@@ -146,7 +146,7 @@ def test_no_cudnn_engine_reads_a_residual_before_it_is_written(tmp_path, monkeyp
         engine = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])
         out, last = engine(arrays), engine.explain()[-1]
         assert last.backend == "cudnn"
-        for call in range(8):  # the later ones replay one graph, in which the two kernels overlap
+        for call in range(8):  # the first ones are launched directly, and the later ones replay one graph
             for name, array in batches[call % 2].items():
                 arrays[name].set(array)
             error = engine(arrays, out)["z"].get() - expected[call % 2]
@@ -154,6 +154,15 @@ def test_no_cudnn_engine_reads_a_residual_before_it_is_written(tmp_path, monkeyp
         blocks.append({"engine": last.kernel.split()[-1]})
         (path := tmp_path / f"{len(blocks)}.json").write_text(json.dumps(blocks))
         monkeypatch.setenv("OPGRAPH_BLOCKLIST", str(path))
+
+
+def test_a_fence_stays_before_a_plan_that_touches_the_callers_arrays():
+    from runtime.gpu.device.libcuda import BoundFence
+
+    plan = compiled(SHORTCUT)
+    programs = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])._executor.programs
+    (binding,) = programs.find(programs.home).bindings.values()
+    assert isinstance(binding.calls((1 << 20, 2 << 20, 3 << 20))[-2], BoundFence)
 
 
 def test_tf32_only_when_allowed():

@@ -135,7 +135,8 @@ def as_graphs(launches: Sequence[Bound], waits: Sequence[Sequence[int]] | None =
     """The same work in fewer calls: a CUDA graph for each run of launches that can be its nodes.
 
     Each launch follows those whose numbers it has in `waits`, or by default the one before it. A cuDNN plan's
-    node waits for them to end, so only a plan that is launched directly keeps its fence.
+    node waits for them to end, so only a plan that is launched directly keeps its fence. That includes a last
+    fence, whose plan the caller launches.
     """
     calls, graph, fences = list[Call](), _Graph(), list[Bound]()
     before: Sequence[int] = ()
@@ -149,7 +150,7 @@ def as_graphs(launches: Sequence[Bound], waits: Sequence[Sequence[int]] | None =
             calls += [*graph.calls(), *fences, launch]
             graph = _Graph()
         fences = []
-    return calls + graph.calls()
+    return calls + graph.calls() + fences
 
 
 def _replay(graph: Any) -> Call:
