@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import runtime
-
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 
@@ -15,6 +13,7 @@ from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 from opgraph.torch.piece import say_once  # noqa: E402
+from opgraph.torch.runner import Route  # noqa: E402
 
 GROUP = "torch_dynamo_backends"
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
@@ -30,10 +29,8 @@ def compiled(model, **options):
 @pytest.fixture
 def calls(monkeypatch):
     """The engine of each call."""
-    found, call = [], runtime.Engine.__call__
-    monkeypatch.setattr(
-        runtime.Engine, "__call__", lambda self, *args: found.append(self) or call(self, *args)
-    )
+    found, call = [], Route.__call__
+    monkeypatch.setattr(Route, "__call__", lambda self, *args: found.append(self.engine) or call(self, *args))
     return found
 
 
