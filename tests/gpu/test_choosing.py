@@ -44,7 +44,7 @@ def engines_of(placement):
 def test_backends_says_who_runs_the_products(name):
     plan = compiled(BLOCK)
     engine = runtime.Engine(plan, "cuda", tune=False, backends=[name])
-    by_step = {placement.steps[-1]: placement.backend for placement in engine.explain()}
+    by_step = {step: placement.backend for placement in engine.explain() for step in placement.steps}
     assert [by_step[step] for step in ("a", "b", "c", "logits", "p")] == [name] * 4 + ["cuda"]
     assert_as_on_cpu(plan, inputs := inputs_for(plan), engine(inputs))
 

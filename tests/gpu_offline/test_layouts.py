@@ -128,7 +128,7 @@ def waits_of(body, **dims):
 
 def test_small_branches_run_side_by_side_and_large_ones_in_turn():
     assert waits_of(CASES["branches"][0]) == [set(), {0}, {0}, {2}, {0}, {1, 3, 4}]
-    assert waits_of(CASES["branches"][0], N=64, H=100, W=100) == [set(), *({i} for i in range(5))]
+    assert waits_of(CASES["branches"][0], N=256, H=100, W=100) == [set(), *({i} for i in range(5))]
 
 
 def test_a_step_that_may_overwrite_an_input_waits_for_its_other_readers():

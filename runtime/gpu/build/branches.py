@@ -16,7 +16,7 @@ from runtime.gpu.problem.varying import common_factor, lower, upper, varies
 from runtime.gpu.problem.views import Buffer, View, is_long
 
 WINDOW = 32  # No launch overtakes one that is this far ahead, which bounds the memory that branches take.
-LARGE = 16 << 20  # bytes that a barrier's steps read and write
+LARGE = 64 << 20  # bytes that a barrier's steps read and write
 DEEPEST = 0.9  # the share of all launches on the longest path, past which branches are not worth their joins
 Waits: TypeAlias = tuple[tuple[int, ...], ...]  # for each launch, the earlier ones that it directly follows
 
