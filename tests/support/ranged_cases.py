@@ -172,7 +172,7 @@ CASES = {
         input keep: bool[N, 1, 1, T]
         q, k, v = split(x, 3, axis=2)
         output y = attention(q, k, v, heads=8, mask=keep) |> rounded""",
-        {"N": (20, 24), "T": (1, 128)},
+        {"N": (27, 28), "T": (65, 100)},
         "hopper_attention",
     ),
     "causal attention": Case(

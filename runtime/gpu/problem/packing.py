@@ -22,7 +22,7 @@ from runtime.gpu.problem.padding import Reading, Region, masks_of, region_of
 from runtime.gpu.problem.unfit import Unfit
 from runtime.gpu.problem.varying import Point, substituted
 
-FEWEST_TOKENS = 2048  # of a batch. With fewer, the launches that pack it cost about what they could save
+FEWEST_TOKENS = 4096  # of a batch. Packing takes about 10 µs, which a smaller one would notice
 
 
 @dataclass(frozen=True, eq=False)
