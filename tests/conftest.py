@@ -67,12 +67,12 @@ def backend(request, monkeypatch):
     chosen = BACKENDS[request.param]
     _require(chosen.device)
     if request.param == "cudnn":
-        from runtime.gpu.build import offers, program
+        from runtime.gpu.build import baselines, offers, program
 
         def cudnn_or_else_the_baseline(problems, target, backends):
             found = offers.offers(problems, target, backends)
             lacks_ours = len(problems) == 1 and all(offer.backend == "cudnn" for offer in found)
-            return found + [replace(offers.baseline(problems[0], target), fallback=True)] * lacks_ours
+            return found + [replace(baselines.baseline(problems[0], target), fallback=True)] * lacks_ours
 
         monkeypatch.setattr(program, "offers", cudnn_or_else_the_baseline)
     return chosen

@@ -21,7 +21,7 @@ from opgraph.plan.work import work_of
 from opgraph.sizes import show
 from opgraph.syntax import to_json
 from opgraph.types import DTYPES
-from runtime.gpu.build.offers import baseline
+from runtime.gpu.build.baselines import baseline
 from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.layout import lay_out
 

@@ -16,7 +16,7 @@ from opgraph.steps import HEADS, Head, Move, Step
 from opgraph.types import DTYPES
 from runtime import cpu
 from runtime.cpu.heads import MOVES, RUNNERS
-from runtime.gpu.build.offers import BASELINES
+from runtime.gpu.build.baselines import BASELINES
 from runtime.gpu.problem.moves import Shuffle
 from runtime.gpu.problem.packed_heads import PackedAttention, Packing
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from networks import addresses, compiled
 
-from runtime.gpu.build.offers import baseline, offers
+from runtime.gpu.build.baselines import baseline
+from runtime.gpu.build.offers import offers
 from runtime.gpu.build.program import tasks_of
 from runtime.gpu.cuda import patches
 from runtime.gpu.problem.candidates import Candidate, Target

@@ -14,8 +14,8 @@ import runtime
 from opgraph.onnx import from_model, to_model
 from opgraph.onnx.rules import selections
 from opgraph.steps import Suppression
+from runtime.gpu.build.baselines import baseline
 from runtime.gpu.build.builder import Builder
-from runtime.gpu.build.offers import baseline
 from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.ranges import Ranges
 

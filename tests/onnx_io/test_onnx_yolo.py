@@ -10,7 +10,7 @@ from onnx_models import assert_agree, by_onnxruntime, normal, onnx, unpadded
 import opgraph
 import runtime
 from opgraph.onnx import from_model
-from runtime.gpu.build.offers import baseline
+from runtime.gpu.build.baselines import baseline
 from runtime.gpu.cuda.compiler import compile_kernel
 from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.layout import lay_out

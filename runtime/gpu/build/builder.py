@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from opgraph.errors import Error
 from opgraph.plan import Plan
 from runtime.cache import Cache, key_of
+from runtime.gpu.build.baselines import baseline
 from runtime.gpu.build.choices import Choice, Task
 from runtime.gpu.build.loader import building
-from runtime.gpu.build.offers import baseline, rewritten, unmade_offers
+from runtime.gpu.build.offers import rewritten, unmade_offers
 from runtime.gpu.build.program import Piece, Program, Span, assemble, cover, tasks_of
 from runtime.gpu.cuda.compiler import sources_digest
 from runtime.gpu.cuda.strided_copy import STRIDED_COPY

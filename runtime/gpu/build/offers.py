@@ -2,83 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, takewhile
-from typing import TypeAlias
 
 from opgraph.steps import (
     Attention,
-    BlockScales,
-    Concat,
-    Cumsum,
-    Gather,
-    Head,
     Norm,
-    Pad,
-    Pool,
-    Product,
-    Range,
-    Reduce,
-    Rescale,
-    Reshape,
-    Resize,
-    Slice,
-    Softmax,
-    Suppression,
-    Tile,
-    TopK,
-    Transpose,
 )
+from runtime.gpu.build.baselines import baseline_offer
+from runtime.gpu.build.product_matchers import PRODUCT_MATCHERS, Matcher, Offers, is_product
 from runtime.gpu.cuda import (
     attention,
-    blocks,
-    chains,
-    depthwise,
-    depthwise_tiles,
     excite,
-    gated_conv,
     global_pools,
-    group_norms,
-    hopper_chain,
-    hopper_conv,
     hopper_matmul,
-    hopper_stem,
     indexing,
-    mma_chain,
-    mma_family,
-    norms,
     packing,
-    patches,
-    phases,
-    pixels,
     pointwise,
     pooled_norms,
-    products,
-    ranking,
-    reductions,
-    resampling,
     rows,
-    separable,
     sliding_pools,
-    stem,
     sums,
-    wgmma,
 )
-from runtime.gpu.cudnn import batches, lowering, sdpa
 from runtime.gpu.cudnn import norms as cudnn_norms
-from runtime.gpu.problem import transposed
-from runtime.gpu.problem.candidates import Candidate, Launch, Offer, Problem, Refusal, Target
-from runtime.gpu.problem.epilogues import with_epilogues_joined
-from runtime.gpu.problem.moves import Shuffle
-from runtime.gpu.problem.packed_heads import PackedAttention, Packing
-from runtime.gpu.problem.prologues import as_prologue
+from runtime.gpu.cudnn import sdpa
+from runtime.gpu.problem.candidates import Candidate, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.residuals import with_residuals_recomputed
 from runtime.gpu.problem.unfit import Unfit
 
 LONGEST_SPAN = 5
-Offers: TypeAlias = Iterator[Offer | Refusal]
 
 
 def longest_span(problems: Sequence[Problem]) -> int:
@@ -96,12 +49,6 @@ def rewritten(problems: Sequence[Problem], target: Target, backends: Sequence[st
     )
 
 
-def baseline(problem: Problem, target: Target) -> Candidate:
-    """Our plainest kernel for a step. It runs any problem, and other candidates are checked against it."""
-    offer = _baseline(problem, target)
-    return Candidate(offer.backend, offer.name, tuple(offer.make()))
-
-
 def offers(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> list[Candidate | Refusal]:
     """The candidates that run all of some adjacent steps, the likely best first."""
     found: list[Candidate | Refusal] = []
@@ -115,7 +62,7 @@ def offers(problems: Sequence[Problem], target: Target, backends: Sequence[str])
 def unmade_offers(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
     """`backends` says who may run products, and whether cuDNN may run attention and norms too."""
     filled = all(problem.result.size for problem in problems)
-    allowed = backends if filled and any(map(_is_product, problems)) else ("cuda",)
+    allowed = backends if filled and any(map(is_product, problems)) else ("cuda",)
     if len(problems) == 1 and isinstance(problems[0].step.head, Attention | Norm):
         allowed = ("cuda", *backends) if "cuda" in backends else (*backends, "cuda")  # the preferred first
     for name, matcher in MATCHERS.items() if filled else ():
@@ -124,246 +71,16 @@ def unmade_offers(problems: Sequence[Problem], target: Target, backends: Sequenc
         except Unfit as unfit:
             yield from [Refusal("cuda", name, str(unfit))] * ("cuda" in allowed)
     if len(problems) == 1 and "cuda" in allowed:
-        yield _baseline(problems[0], target)
-
-
-def _baseline(problem: Problem, target: Target) -> Offer:
-    head = problem.step.head
-    if not problem.result.size:
-        return Offer("cuda", "nothing", list)
-    if head is None:
-        return Offer("cuda", "pointwise", partial(pointwise.pointwise, problem))
-    return BASELINES[type(head)](problem, target)
-
-
-def _plain_product(problem: Problem, _: Target) -> Offer:
-    is_odd = products.has_thin_groups(problem) or products.has_odd_blocks(problem)
-    kernel = products.direct if is_odd else products.tiled
-    return Offer("cuda", kernel.__name__, partial(kernel, problem))
-
-
-def _norm(problem: Problem, target: Target) -> Offer:
-    if isinstance(head := problem.step.head, Norm) and head.integer:
-        return Offer("cuda", "group_moments", partial(group_norms.launches, problem, head, target))
-    return Offer("cuda", "normalize", partial(norms.norm, problem))
-
-
-def _blockwise(problem: Problem, _: Target) -> Offer:
-    return Offer("cuda", "blockwise", partial(norms.blockwise, problem))
-
-
-def _plain_attention(problem: Problem, _: Target) -> Offer:
-    return Offer("cuda", "attention", partial(attention.plain, problem))
-
-
-def _move(problem: Problem, _: Target) -> Offer:
-    launches = pointwise.move(problem)
-    return Offer("cuda", "copy" if launches else "view", lambda: launches)
-
-
-# Every head has one, which runs any step of that head.
-BASELINES: dict[type[Head], Callable[[Problem, Target], Offer]] = {
-    Product: _plain_product,
-    Pool: lambda problem, target: Offer("cuda", "pool", partial(reductions.pool, problem, target)),
-    Softmax: lambda problem, _: Offer("cuda", "softmax", partial(reductions.softmax, problem)),
-    Norm: _norm,
-    BlockScales: _blockwise,
-    Rescale: _blockwise,
-    Attention: _plain_attention,
-    PackedAttention: _plain_attention,
-    Packing: lambda problem, _: Offer("cuda", "packing", partial(packing.tables, [problem])),
-    Resize: lambda problem, _: Offer("cuda", "resample", partial(resampling.resample, problem)),
-    Gather: lambda problem, _: Offer("cuda", "gather", partial(indexing.gather, problem)),
-    Range: lambda problem, _: Offer("cuda", "range", partial(indexing.count, problem)),
-    Reduce: lambda problem, target: Offer("cuda", "reduce", partial(sums.reduce, problem, target)),
-    Cumsum: lambda problem, _: Offer("cuda", "cumsum", partial(sums.cumsum, problem)),
-    TopK: lambda problem, _: Offer("cuda", "rank", partial(ranking.top_k, problem)),
-    Suppression: lambda problem, _: Offer("cuda", "rank + suppress", partial(ranking.suppression, problem)),
-    **dict.fromkeys((Reshape, Transpose, Concat, Slice, Pad, Tile, Shuffle), _move),
-}
+        yield baseline_offer(problems[0], target)
 
 
 def _repeats(candidate: Candidate, earlier: Sequence[Candidate | Refusal]) -> bool:
     return any(isinstance(c, Candidate) and repr(c.launches) == repr(candidate.launches) for c in earlier)
 
 
-def _is_product(problem: Problem) -> bool:
-    return isinstance(problem.step.head, Product)
-
-
-def _is_thin(problem: Problem) -> bool:
-    return _is_product(problem) and blocks.is_thin_conv(problem)
-
-
-def _feeds_only(first: Problem, second: Problem) -> bool:
-    once = first.uses == 1 and second.step.reads.count(first.step.result) == 1
-    return once and second.step.sources[:1] == (first.step.result,)
-
-
-def _thin_conv(problems: Sequence[Problem]) -> tuple[Problem | None, Problem, Sequence[Problem]] | None:
-    """The pointwise step that only a thin conv reads, if there is one; that conv; and the steps after it."""
-    if _is_thin(problems[0]):
-        return None, problems[0], problems[1:]
-    if len(problems) > 1 and problems[0].step.head is None and _is_thin(problems[1]):
-        return (problems[0], problems[1], problems[2:]) if _feeds_only(*problems[:2]) else None
-    return None
-
-
-def _own(problem: Problem, target: Target) -> Offers:
-    """The mma.sync kernels take the bytes that the others refuse or are poor at."""
-    if transposed.is_transposed(problem):
-        yield from phases.offers(problem, target, _own)
-        return
-    found = list(_hopper_or_depthwise(problem, target))
-    if problem.sources[0].dtype in ("i8", "u8") and not _has_offer(found):
-        yield from mma_family.offers(problem, target)
-    elif _has_offer(found) and not depthwise.is_depthwise(problem):
-        found = mma_family.beside_hoppers(problem, target, found)
-    yield from found
-
-
-def _hopper_or_depthwise(problem: Problem, target: Target) -> Offers:
-    if depthwise.is_depthwise(problem) and problem.sources[0].dtype in ("i8", "u8"):
-        tiled, plain = depthwise_tiles.offers([problem], target), depthwise.offers(problem, target)
-        yield from (*plain, *tiled) if depthwise.is_small(problem) else (*tiled, *plain)
-    elif hopper_matmul.is_matmul(problem, target) and not hopper_matmul.is_classifier(problem):
-        yield from hopper_matmul.offers(problem, target)
-    elif wgmma.is_byte_product(problem, target):
-        yield from hopper_conv.offers(problem, target)
-
-
-def _has_offer(found: Sequence[Offer | Refusal]) -> bool:
-    return any(isinstance(offer, Offer) for offer in found)
-
-
-def _specialized(problem: Problem, target: Target, backends: Sequence[str]) -> Offers:
-    own = list(_own(problem, target)) if "cuda" in backends else []
-    yield from own
-    cudnn: list[Offer | Refusal]
-    if problem.product.block:
-        cudnn = [Refusal("cudnn", "fused", "it has no product with block scales")]
-    elif problem.live and _has_offer(own):
-        cudnn = [Refusal("cudnn", "fused", "it cannot skip the rows of padded tokens")]
-    elif not problem.varies:
-        cudnn = list(lowering.offers(problem))
-    else:  # cuDNN would build anew at each tuned size
-        cudnn = [] if _has_offer(own) else list(batches.offers(problem))
-    yield from cudnn
-    is_half_conv = problem.product.slide and problem.sources[0].dtype in ("f16", "bf16")
-    is_served = "cudnn" in backends and _has_offer(cudnn)
-    if is_half_conv and not is_served and wgmma.is_product(problem, target):
-        yield from (own := list(hopper_conv.offers(problem, target)))
-    if problem.sources[0].dtype in ("f16", "bf16") and not is_served and not _has_offer(own):
-        yield from mma_family.offers(problem, target)
-
-
-def _on_blocks(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
-    if not (found := _thin_conv(problems)) or found[2]:
-        return
-    cut, conv = blocks.blocked(found[1], found[0])
-    yield from _behind_a_stem(found[1], _after_a_cut("blocks", [cut], conv, target, backends))
-
-
-def _on_patches(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
-    *before, conv = problems
-    is_made = len(before) == 1 and before[0].step.head is None and _feeds_only(before[0], conv)
-    if patches.is_patch_embedding(conv) and (is_made or not before):
-        found = _after_a_cut("patches", *patches.as_matmul(conv, *before), target, backends)
-        yield from _behind_a_stem(conv, found)
-
-
-def _behind_a_stem(conv: Problem, found: Offers) -> Offers:
-    """The stem's kernel makes no copy of the image, and is faster wherever it applies."""
-    for offer in found:
-        yield replace(offer, fallback=True) if isinstance(offer, Offer) and stem.is_stem(conv) else offer
-
-
-def _after_a_cut(
-    name: str, cut: list[Launch], product: Problem, target: Target, backends: Sequence[str]
-) -> Offers:
-    """The offers for a product that reads what the launches of `cut` have regrouped."""
-
-    def after_the_cut(offer: Offer) -> list[Launch]:
-        return [*cut, *offer.make()]
-
-    for offer in (
-        *_specialized(product, target, backends),
-        Offer("cuda", "tiled", partial(products.tiled, product)),
-    ):
-        named = replace(offer, name=f"{name} + {offer.name}")
-        yield replace(named, make=partial(after_the_cut, named)) if isinstance(named, Offer) else named
-
-
-def _product(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
-    if len(problems) == 1 and _is_product(problem := problems[0]):
-        is_regrouped = _is_thin(problem) or patches.is_patch_embedding(problem)
-        for offer in _specialized(problem, target, backends):
-            yield replace(offer, fallback=True) if is_regrouped and isinstance(offer, Offer) else offer
-
-
-def _product_and_pointwise(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    joined = with_epilogues_joined(problems)
-    if len(joined) == 1 < len(problems) and not _is_thin(joined[0]):
-        yield from _own(joined[0], target)
-
-
-def _pointwise_and_product(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    joined = with_epilogues_joined(problems)
-    if len(joined) == 2 and (prologue := as_prologue(*joined)):
-        yield from gated_conv.offers(prologue, joined[1], target)
-        if wgmma.is_byte_product(joined[1], target):
-            yield from hopper_conv.offers(joined[1], target, prologue)
-
-
-def _product_and_pool(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    conv, *after = with_epilogues_joined(problems)
-    is_dense = wgmma.is_byte_product(conv, target) and not (
-        stem.is_stem(conv) or depthwise.is_depthwise(conv)
-    )
-    if len(after) == 1 and is_dense and hopper_conv.can_pool(conv, after[0]):
-        yield from hopper_conv.offers(conv, target, pool=after[0])
-
-
-def _product_and_scales(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    is_matmul = len(problems) == 3 and _is_product(problems[0]) and not problems[0].product.slide
-    if is_matmul and (quantized := hopper_matmul.quantized_by(*problems)):
-        family = hopper_matmul if hopper_matmul.is_matmul(problems[0], target) else mma_family
-        yield from family.offers(problems[0], target, quantized)
-
-
-def _chain(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    if len(joined := with_epilogues_joined(problems)) in (2, 3) and (found := chains.chain_of(joined)):
-        kernel = hopper_chain if wgmma.is_product(found.middle, target) else mma_chain
-        yield from kernel.offers(found, target)
-
-
-def _separable(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    if len(joined := with_epilogues_joined(problems)) in (2, 3) and all(map(_feeds_only, joined, joined[1:])):
-        yield from separable.offers(joined, target)
-
-
-def _expanded_depthwise(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    if len(joined := with_epilogues_joined(problems)) == 2:
-        yield from depthwise_tiles.offers(joined, target)
-
-
 def _pool(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     if len(problems) == 1:
         yield from list(global_pools.offers(problems[0], target)) or sliding_pools.offers(problems[0], target)
-
-
-def _stem(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
-    """A conv of few channels, perhaps with a pointwise step before it and a max pool after it."""
-    if not any(map(stem.is_stem, problems[:2])) or target.capability < 80:
-        return
-    joined = with_epilogues_joined(problems)
-    maker = joined[0] if joined[0].step.head is None else None
-    conv, *pools = joined[bool(maker) :]
-    if len(pools) > 1 or not stem.is_stem(conv) or not all(map(_feeds_only, joined, joined[1:])):
-        return
-    if (not maker or pixels.can_make(maker)) and all(map(stem.can_pool, pools)):
-        yield from hopper_stem.offers(maker, conv, pools[0], target) if pools else ()
-        yield from stem.offers(maker, conv, pools[0] if pools else None, target)
 
 
 def _attention(problems: Sequence[Problem], target: Target, backends: Sequence[str]) -> Offers:
@@ -380,18 +97,8 @@ def _rows(problems: Sequence[Problem], target: Target, backends: Sequence[str]) 
 
 
 # Each is shown every span, and offers nothing for those that are not its own. Earlier offers are tried first.
-MATCHERS: dict[str, Callable[[Sequence[Problem], Target, Sequence[str]], Offers]] = {
-    "stem": _stem,
-    "patches": _on_patches,
-    "blocks": _on_blocks,
-    "product": _product,
-    "joined product": _product_and_pointwise,
-    "pointwise + product": _pointwise_and_product,
-    "product + pool": _product_and_pool,
-    "quantized product": _product_and_scales,
-    "chain": _chain,
-    "separable": _separable,
-    "depthwise_tiles": _expanded_depthwise,
+MATCHERS: dict[str, Matcher] = {
+    **PRODUCT_MATCHERS,
     "excite": lambda problems, target, _: excite.offers(problems, target),
     "pool": _pool,
     "attention": _attention,

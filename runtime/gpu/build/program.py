@@ -11,9 +11,10 @@ from typing import TypeAlias
 from opgraph.errors import Error
 from opgraph.steps import Move
 from runtime.gpu.build.arena import Arena, lay_out_arena
+from runtime.gpu.build.baselines import baseline
 from runtime.gpu.build.branches import Access, Waits, accesses, branches, chain
 from runtime.gpu.build.choices import Choice, Task
-from runtime.gpu.build.offers import baseline, longest_span, offers
+from runtime.gpu.build.offers import longest_span, offers
 from runtime.gpu.cuda.launch import KernelLaunch
 from runtime.gpu.problem.candidates import Launch, Problem, Target
 from runtime.gpu.problem.views import View

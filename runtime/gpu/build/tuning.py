@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from runtime.cache import Cache, key_of
+from runtime.gpu.build.baselines import baseline
 from runtime.gpu.build.choices import Choice, Task
 from runtime.gpu.build.loader import Loader, building, jobs
-from runtime.gpu.build.offers import baseline
 from runtime.gpu.build.trial import ShortOfMemory, Trial
 from runtime.gpu.cuda.compiler import sources_digest
 from runtime.gpu.cudnn.blocklist import blocklist
