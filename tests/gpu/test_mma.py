@@ -32,7 +32,9 @@ def test_a_tiling_gives_the_cpus_result(name, kernel, monkeypatch):
     inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, hopper=False)
     placement = next(each for each in engine.explain() if kernel in each.kernel)
     assert all("tuning is off" in why for other, why in placement.passed_over if "mma" in other)
-    assert len(placement.steps) == {"quantized": 3, "patches": 2, "joined": 2}.get(name.split()[0], 1)
+    assert len(placement.steps) == {"quantized": 3, "patches": 2, "joined": 2, "upsampled": 2}.get(
+        name.split()[0], 1
+    )
     outputs = engine(inputs)
     assert len(np.unique(outputs["y"])) > 30
     assert_like_the_cpu(plan, inputs, outputs)

@@ -9,6 +9,7 @@ import pytest
 from hopper_cases import UNIT
 from networks import addresses, compiled
 
+import runtime
 from opgraph.steps import Instruction, Operand, Step
 from runtime.cpu.formula import Formula
 from runtime.gpu.build.program import tasks_of
@@ -16,6 +17,7 @@ from runtime.gpu.cuda.pixels import without_division
 from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.layout import lay_out
+from runtime.gpu.problem.upsampling import with_upsampling_joined
 from runtime.gpu.problem.views import allocate, channels_last
 
 
@@ -91,6 +93,29 @@ def test_the_phases_of_a_transposed_conv_make_each_of_its_sums_once(seed):
             sums[k] += weights[k, c, r, s] * plane[: sums.shape[1], : sums.shape[2]]
         found[addresses(conv.result)[0]] += sums
     np.testing.assert_array_equal(found[addresses(problem.result)[0]], expected)
+
+
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "align_corners"])
+@pytest.mark.parametrize("rounding", ["floor", "round_prefer_floor", "round_prefer_ceil", "ceil"])
+def test_a_conv_takes_an_upsampling_only_if_its_copies_put_each_pixel_in_its_place(coordinates, rounding):
+    taken = []
+    for scale in ([2, 2], [1, 3], [2, 1.5], [4, 4]):
+        options = f"scale={scale}, coordinates={coordinates}, rounding={rounding}"
+        body = conv_cases.upsampled(conv_cases.conv((1, 16, 5, 6), 24, (1, 1)), options)
+        _, conv, resize, _ = problems_of(body)
+        if joined := with_upsampling_joined(conv, resize):
+            x = np.arange(24 * 5 * 6, dtype=np.float32).reshape(conv.result.shape) + 1
+            alone = compiled(
+                f"{UNIT}graph g() {{\ninput x: f32[1, 24, 5, 6]\noutput y = resize(x, {options})\n}}"
+            )
+            found, expected = np.zeros((2, resize.result.buffer.nbytes))
+            expected[addresses(resize.result)] = runtime.execute(alone, {"x": x}, "cpu")["y"]
+            for view in (joined.result, *joined.copies):
+                found[addresses(view)] += x
+            np.testing.assert_array_equal(found, expected)
+            taken.append(scale)
+    if (coordinates, rounding) in (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")):
+        assert taken == [[2, 2], [1, 3]]
 
 
 @pytest.mark.parametrize("length", [1, 2, 3])

@@ -35,6 +35,21 @@ def pooled(body):
     return body.replace("output y =", "kept =") + "\noutput y = max_pool(kept, window=2)"
 
 
+def upsampled(body, options="scale=2"):
+    resized = f"\nlarge = resize(kept, {options})\noutput y = max_pool(large, window=1)"
+    return body.replace("output y =", "kept =") + resized
+
+
+def pyramid(n, h, w):
+    """A detector's way up: the small image has another reader, and the large one is part of a concat."""
+    return f"""{made((n, 48, h, w))}
+    input skip: i8[{n}, 32, 2 * {h}, 2 * {w}](scale=0.02, zero_point=-128, layout=nhwc)
+    small = unit(x, 48, 64) |> rounded
+    output z = unit(small, 64, 16, taps=3) |> rounded
+    both = concat(unit(skip, 32, 32) |> rounded, resize(small, scale=2))
+    output y = unit(both, 96, 24, taps=3) |> rounded"""
+
+
 def transposed(shape, filters, window, options, zero_point=-128, dtype="i8", groups=1):
     weights, options = (shape[1], filters // groups, *window), f"{options}, groups={groups}"
     body = layer("x", "a", weights, options, "conv_transpose", filters)
@@ -94,6 +109,13 @@ CASES = {
     "boxes, streamed": ("hopper_conv box", conv((9, 1040, 8, 16), 64, (3, 3))),
     "pooled": ("pooled", pooled(conv((2, 32, 19, 27), 40, (3, 3)))),
     "pooled, and kept": ("pooled", pooled(conv((2, 64, 16, 24), 64, (3, 3))) + "\noutput z = kept"),
+    "upsampled": ("upsampling hopper_conv", upsampled(conv((2, 32, 19, 27), 40, (3, 3)))),
+    "upsampled, unevenly": (
+        "upsampling hopper_conv",
+        upsampled(conv((2, 64, 9, 11), 139, (1, 1)), "scale=[1, 3]") + "\noutput z = kept",
+    ),
+    "upsampled, in 3-D": ("upsampling hopper_conv", upsampled(conv((1, 32, 3, 5, 6), 48, (3, 3, 3)))),
+    "upsampled, in a concat": ("upsampling hopper_conv", pyramid(2, 7, 9)),
     "wide groups": ("hopper_conv", conv((2, 336, 9, 10), 336, (3, 3), groups=2)),
     "narrow groups": ("hopper_conv", conv((2, 120, 12, 15), 120, (3, 3), "pad=1, stride=2", groups=5)),
     "few filters, channels last": (

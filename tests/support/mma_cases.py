@@ -1,6 +1,7 @@
 """Graph bodies for the mma.sync kernels, each with the kernels that must take it. Sizes may be names."""
 
 import matmul_cases
+from conv_cases import upsampled
 from hopper_cases import activated_by, followed, rounded_before_each_sum
 
 
@@ -35,6 +36,7 @@ CASES = {
     "window": (ALL, conv((2, 64, 19, 21), 64, (3, 3), rest="|> add(x)", border=True)),
     "window, deep": (CONV + SPLIT, conv((1, 200, 7, 9), 72, (3, 3), "pad=2, dilation=2", zero_point=0)),
     "window, uneven": (ALL, conv((2, 17, 21, 19), 35, (5, 2), "pad=same, stride=[2, 3]")),
+    "upsampled": (ALL, upsampled(conv((2, 64, 19, 21), 64, (3, 3), rest="|> add(x)", border=True))),
     "unsigned": (CONV, conv((2, 32, 9, 10), 16, (3, 3), zero_point=90, dtype="u8")),
     "long window": (CONV, conv((2, 16, 150), 24, (33,))),
     "volume": (ALL, conv((2, 16, 5, 9, 8), 40, (3, 3, 3), "pad=1, stride=[1, 2, 2]")),

@@ -198,6 +198,8 @@ def dense_block(growth, count):
     return "\n".join([*lines, "output y = " + conv_of(f"concat({', '.join(parts)})", channels + growth, 16)])
 
 
+POOLED = "max_pool(a, window=3, stride=1, pad=1)"  # which no conv can store upsampled
+
 # Each graph's body, and the kernels that it needs besides its convs and pools.
 CASES = {
     "split block": (
@@ -232,9 +234,20 @@ CASES = {
     ),
     "upsampled": (
         start(24)
-        + f"""b = concat(resize(a, scale=2), resize(a, scale=2, mode=linear) |> stored)
+        + f"""p = {POOLED}
+        b = concat(resize(p, scale=2), resize(p, scale=2, mode=linear) |> stored)
         output y = {conv_of("b", 48, 16, 3)}""",
         ["resample", "resample"],
+    ),
+    "upsampled by its conv": (
+        start(24)
+        + f"""b = concat(resize(a, scale=2), resize(a, scale=2, mode=linear) |> stored)
+        output y = {conv_of("b", 48, 16, 3)}""",
+        ["resample"],
+    ),
+    "odd channels, upsampled by their conv": (
+        start(19) + "output y = resize(a, scale=2) |> transpose(order=[0, 2, 3, 1])",
+        [],
     ),
     "odd parts": (
         start(7) + f"b = {conv_of('a', 7, 30, 3)}\noutput y = {conv_of('concat(a, b, a)', 44, 16, 3)}",
@@ -255,7 +268,9 @@ CASES = {
     ),
     "pixel shuffle, to floats": (start(12) + "output y = spread(a, N, 3, H, W) |> dequantize", ["pointwise"]),
     "space to depth": (
-        start(24) + f"output y = {conv_of('resize(a, scale=2) |> gathered(N, 24, H, W)', 96, 16, 3)}",
+        start(24)
+        + f"""p = {POOLED}
+        output y = {conv_of("resize(p, scale=2) |> gathered(N, 24, H, W)", 96, 16, 3)}""",
         ["resample", "shuffle"],
     ),
     "gate": (
@@ -275,7 +290,7 @@ CASES = {
         [],
     ),
     "odd channels, last": (
-        start(19) + "output y = resize(a, scale=2) |> transpose(order=[0, 2, 3, 1])",
+        start(19) + f"output y = {POOLED} |> resize(scale=2) |> transpose(order=[0, 2, 3, 1])",
         ["resample"],
     ),
     "to rows": (start(24) + "output y = transpose(a, order=[0, 2, 3, 1]) |> flatten", []),

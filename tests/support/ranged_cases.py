@@ -110,6 +110,7 @@ CASES = {
     ),
     "3-D": Case(conv_cases.conv((2, 16, "N", "H", "W"), 24, (3, 3, 3)), IMAGES, "hopper_conv box"),
     "gate before": Case(conv_cases.gated("N", 40, "H", "W", 24), IMAGES, "pointwise + hopper_conv"),
+    "upsampled": Case(conv_cases.pyramid("N", "H", "W"), IMAGES, "upsampling hopper_conv"),
     "phases": Case(
         conv_cases.transposed(("N", 16, "H", "W"), 24, (4, 3), "stride=2, pad=1"), IMAGES, "phases"
     ),

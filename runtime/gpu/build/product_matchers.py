@@ -36,6 +36,7 @@ from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.epilogues import with_epilogues_joined
 from runtime.gpu.problem.prologues import as_prologue
+from runtime.gpu.problem.upsampling import with_upsampling_joined
 
 Offers: TypeAlias = Iterator[Offer | Refusal]
 Matcher: TypeAlias = Callable[[Sequence[Problem], Target, Sequence[str]], Offers]
@@ -47,6 +48,10 @@ def is_product(problem: Problem) -> bool:
 
 def _is_thin(problem: Problem) -> bool:
     return is_product(problem) and blocks.is_thin_conv(problem)
+
+
+def _is_dense(conv: Problem) -> bool:
+    return not (stem.is_stem(conv) or depthwise.is_depthwise(conv))
 
 
 def _feeds_only(first: Problem, second: Problem) -> bool:
@@ -172,11 +177,17 @@ def _pointwise_and_product(problems: Sequence[Problem], target: Target, _: Seque
 
 def _product_and_pool(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
     conv, *after = with_epilogues_joined(problems)
-    is_dense = wgmma.is_byte_product(conv, target) and not (
-        stem.is_stem(conv) or depthwise.is_depthwise(conv)
-    )
+    is_dense = wgmma.is_byte_product(conv, target) and _is_dense(conv)
     if len(after) == 1 and is_dense and hopper_conv.can_pool(conv, after[0]):
         yield from hopper_conv.offers(conv, target, pool=after[0])
+
+
+def _product_and_upsampling(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
+    conv, *after = with_epilogues_joined(problems)
+    if len(after) != 1 or not is_product(conv) or conv.sources[0].dtype not in ("i8", "u8"):
+        return
+    if conv.product.form == "conv" and _is_dense(conv) and (joined := with_upsampling_joined(conv, after[0])):
+        yield from (replace(offer, name=f"upsampling {offer.name}") for offer in _own(joined, target))
 
 
 def _product_and_scales(problems: Sequence[Problem], target: Target, _: Sequence[str]) -> Offers:
@@ -224,6 +235,7 @@ PRODUCT_MATCHERS: dict[str, Matcher] = {
     "joined product": _product_and_pointwise,
     "pointwise + product": _pointwise_and_product,
     "product + pool": _product_and_pool,
+    "product + upsampling": _product_and_upsampling,
     "quantized product": _product_and_scales,
     "chain": _chain,
     "separable": _separable,

@@ -127,6 +127,8 @@ class KernelSource:
         for line in lines:
             self.function(line.op)
         result = self._tensor(problem.result) if stored else _unstored(problem.result)
+        if stored and problem.copies:
+            result = f"Repeated<{', '.join([result, *map(self._tensor, problem.copies)])}>"
         self.lines += [
             f"struct {name} {{",
             f"    using Value = {value};",

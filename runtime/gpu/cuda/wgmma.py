@@ -98,7 +98,8 @@ def with_padding_stored(outputs: Problem) -> Problem:
     """Writing a result's padded channels too fills whole sectors, which memory then need not read first."""
     result = outputs.result
     padding = ((0, 0),) * (result.rank - 1) + ((0, -result.shape[-1] % 16),)
-    return replace(outputs, result=result.grown(padding)) if result.has_room(padding) else outputs
+    has_room = result.has_room(padding) and not outputs.copies
+    return replace(outputs, result=result.grown(padding)) if has_room else outputs
 
 
 def in_2d(view: View) -> View:
@@ -211,7 +212,7 @@ def _fastest_first(image: View) -> View:
 
 def with_merged_rows(problems: Sequence[Problem]) -> list[Problem]:
     """Problems with results as [rows…, column], on the fewest row axes that suit all their views."""
-    views = [view for problem in problems for view in (problem.result, *problem.operands)]
+    views = [view for problem in problems for view in (problem.result, *problem.copies, *problem.operands)]
     axes = merged_axes([view.strided(view.shape[:-1], view.strides[:-1]) for view in views])
     axes = axes or [(1, (0,) * len(views))]
     merged = {

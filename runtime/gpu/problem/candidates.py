@@ -50,6 +50,7 @@ class Problem:
     order. A kernel may leave the rest unwritten. It is final before the kernel ahead of this one starts.
 
     A norm with `statistics` stores each row's there too, for a later step that makes its result again.
+    A conv with `copies` stores its result in each of those views too.
     """
 
     step: Step
@@ -62,6 +63,7 @@ class Problem:
     chosen: str = ""
     live: View | None = None
     statistics: View | None = None
+    copies: tuple[View, ...] = ()
 
     @property
     def product(self) -> Product:
@@ -101,8 +103,9 @@ class Problem:
         return replace(self, step=replace(self.step, formula=()), operands=())
 
     def reshape_outputs(self, change: Callable[[View], View]) -> Problem:
-        """With the same change of axes made to the result and to every operand."""
-        return replace(self, result=change(self.result), operands=tuple(map(change, self.operands)))
+        """With the same change of axes made to the result, its copies and every operand."""
+        operands, copies = (tuple(map(change, views)) for views in (self.operands, self.copies))
+        return replace(self, result=change(self.result), operands=operands, copies=copies)
 
 
 class Bound(Protocol):

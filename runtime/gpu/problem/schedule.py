@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from opgraph.plan import Plan
 from opgraph.steps import Product, Reshape, Slice, Step, Tile, Transpose
+from runtime.gpu.problem.upsampling import is_nearest
 
 
 def scheduled(plan: Plan, steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step]:
     """`uses` counts the steps and outputs that read each tensor."""
-    return _residuals_last(_epilogues_early(plan, steps, uses), uses)
+    return _upsamplings_early(_residuals_last(_epilogues_early(plan, steps, uses), uses))
 
 
 def _epilogues_early(plan: Plan, steps: Sequence[Step], uses: Mapping[str, int]) -> list[Step]:
@@ -21,8 +22,21 @@ def _epilogues_early(plan: Plan, steps: Sequence[Step], uses: Mapping[str, int])
         read = {name for name in step.reads if name not in plan.constants}
         if step.head is None and len(read) == 1 and read <= products:
             epilogues[read.pop()] = step
-    moved = {step.result for step in epilogues.values()}
-    pairs = ((step, epilogues.get(step.result)) for step in steps if step.result not in moved)
+    return _after(epilogues, steps)
+
+
+def _upsamplings_early(steps: Sequence[Step]) -> list[Step]:
+    """Brings a nearest resize up to the product or pointwise step that makes its source."""
+    made = {step.result for step in steps if isinstance(step.head, Product | None)}
+    return _after(
+        {step.sources[0]: step for step in steps if is_nearest(step) and step.sources[0] in made}, steps
+    )
+
+
+def _after(followers: Mapping[str, Step], steps: Sequence[Step]) -> list[Step]:
+    """The steps, with each of `followers` moved to just after the one whose result it is filed under."""
+    moved = {step.result for step in followers.values()}
+    pairs = ((step, followers.get(step.result)) for step in steps if step.result not in moved)
     return [step for pair in pairs for step in pair if step]
 
 

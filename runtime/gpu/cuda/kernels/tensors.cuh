@@ -77,6 +77,15 @@ template <class X> struct ReadOnce : X {
     }
 };
 
+// A result that is stored in other tensors too.
+template <class Y, class... Copies> struct Repeated : Y {
+    template <int N>
+    static DEVICE void store(const Args& args, const Index* index, const Pack<typename Y::Element, N>& pack, int count) {
+        Y::store(args, index, pack, count);
+        (Copies::store(args, index, pack, count), ...);
+    }
+};
+
 // A gather's result, which is never stored. X and Indices both have its axes, and X lacks the one that is indexed,
 // whose size and stride are given as codes. An index outside that axis is held to its nearer end.
 template <class X, class Indices, i64 SIZE, i64 STRIDE> struct Gathered {
