@@ -1,6 +1,7 @@
 """Engines for ranges of sizes give the CPU's results at any size in them, and build nothing at a call."""
 
 import itertools
+from dataclasses import replace
 
 import float_problems
 import judge
@@ -45,6 +46,9 @@ def test_any_size_in_the_ranges(name, forbid_builds, monkeypatch):
         pytest.skip("it needs a Hopper GPU")
     case, offers, engines = CASES[name], program.offers, []
     plan = case.plan()
+    if case.is_crowded:
+        target = replace(current_target(), multiprocessors=2)
+        monkeypatch.setattr("runtime.gpu.device.driver.current_target", lambda: target)
     for rank in range(4 if case.kernel else 2):
 
         def chosen(problems, target, backends, rank=rank):

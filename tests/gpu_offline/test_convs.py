@@ -2,8 +2,10 @@
 
 import itertools
 import random
+import re
 
 import conv_cases
+import image_cases
 import numpy as np
 import pytest
 from hopper_cases import UNIT
@@ -13,10 +15,12 @@ import runtime
 from opgraph.steps import Instruction, Operand, Step
 from runtime.cpu.formula import Formula
 from runtime.gpu.build.program import tasks_of
+from runtime.gpu.cuda.biased_bytes import on_biased
 from runtime.gpu.cuda.pixels import without_division
 from runtime.gpu.problem import transposed
 from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.layout import lay_out
+from runtime.gpu.problem.prologues import as_prologue
 from runtime.gpu.problem.upsampling import with_upsampling_joined
 from runtime.gpu.problem.views import allocate, channels_last
 
@@ -31,6 +35,15 @@ def test_every_kind_of_conv_is_offered_its_kernel(name):
     kernel, body = conv_cases.CASES[name]
     tasks = tasks_of(problems_of(body), Target(multiprocessors=2), ["cuda"]).values()
     assert any(candidate.name.startswith(kernel) for task in tasks for candidate in task.candidates)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, case in image_cases.CASES.items() if case[0] in image_cases.FOR_LARGE_BATCHES]
+)
+def test_the_kernels_for_large_batches_are_offered(name):
+    pattern, body = image_cases.CASES[name]
+    tasks = tasks_of(problems_of(body), Target(multiprocessors=2), ["cuda"]).values()
+    assert any(re.match(pattern, candidate.name) for task in tasks for candidate in task.candidates)
 
 
 def test_a_conv_of_sixteen_channels_is_first_offered_mma_halo():
@@ -137,4 +150,21 @@ def test_quantizing_without_a_division_gives_the_same_bytes(length):
         with np.errstate(all="ignore"):
             Formula(step, "i8").write({"a0": x}, found := np.empty(x.shape, np.int8))
             expected = np.nan_to_num(np.clip(np.rint(x / scale) + zero_point, -128, 127))
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtypes", [("i8", "i8"), ("i8", "u8"), ("u8", "i8"), ("u8", "u8")])
+def test_a_gate_on_biased_bytes_gives_the_same_bytes(dtypes):
+    """For every pair of bytes. The scales are powers of two, so that the expected values need no care."""
+    limits = [np.iinfo({"i8": np.int8, "u8": np.uint8}[dtype]) for dtype in dtypes]
+    x, gate = np.meshgrid(*(np.arange(each.min, each.max + 1) for each in limits))
+    biased = [values - each.min + 2**15 for values, each in zip((x, gate), limits, strict=True)]
+    for zero_x, zero_gate in itertools.product(*({each.min, 0, 37, each.max} for each in limits)):
+        pointwise, conv = problems_of(f"""
+            input x: {dtypes[0]}[2, 16, 4, 4](scale=0.5, zero_point={zero_x}, layout=nhwc)
+            input gate: {dtypes[1]}[2, 16, 1, 1](scale=0.25, zero_point={zero_gate})
+            output y = mul(gate, x) |> requantize(scale=16, zero_point=8) |> unit(16, 16) |> rounded""")
+        step = on_biased(as_prologue(pointwise, conv)).step
+        Formula(step, "i8").write({"s": biased[0], "b0": biased[1]}, found := np.empty(x.shape, np.int8))
+        expected = np.clip(np.rint((x - zero_x) * (gate - zero_gate) / 128) + 8, -128, 127)
         np.testing.assert_array_equal(found, expected)

@@ -52,6 +52,7 @@ def group_normed(n, c, h, w, groups, after="smooth"):
 
 
 VOLUME = "input x: i8[2, 24, 5, 9, 10](scale=0.02, zero_point=3)\noutput y = "
+TWICE = "depthwise_tiles .*, twice"
 
 # Each with a pattern for the names of the candidates that must run it.
 CASES = {
@@ -107,6 +108,10 @@ CASES = {
     "dilated on tensor cores": ("depthwise_mma", alone(2, 32, 20, 23, "6, 5", "dilation=[3, 2], pad=[6, 4]")),
     "group norm in one pass": ("group_norm_tiles", group_normed(3, 120, 9, 11, 8)),
     "group norm in a cluster": ("group_norm_tiles", group_normed(2, 6, 90, 81, 6, "add(x) |> cast(f16)")),
+    "two tiles": (TWICE, alone(3, 40, 75, 50, 5, "stride=2, pad=[[4, 1], [2, 2]]")),
+    "two tiles, dilated": (TWICE, alone(2, 32, 53, 90, 3, "dilation=2, pad=2")),
+    "two tiles, expanded": (TWICE, block(3, 16, 77, 110, 3, "stride=2, pad=1", 96)),
+    "gated conv, by unsigned bytes": ("gated_conv", gated(2, 144, 9, 13, 24, "u8[{}](scale=0.004)")),
     "odd channels, between steps": (
         r"depthwise \d",
         depthwise(2, 16, 11, 9, 3, wide=58) + "output y = max_pool(b, window=2)",
@@ -118,4 +123,4 @@ CASES = {
     ),
 }
 # The kernels that are always tested as they run where they fill the GPU.
-FOR_LARGE_BATCHES = ("depthwise_mma", "sliding_pool, in two passes")
+FOR_LARGE_BATCHES = (TWICE, "depthwise_mma", "sliding_pool, in two passes")

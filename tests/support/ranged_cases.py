@@ -24,6 +24,7 @@ class Case:
     body: str
     sizes: dict
     kernel: str = ""
+    is_crowded: bool = False  # with few multiprocessors to fill, it is tiled as a large batch is
 
     def plan(self):
         if self.body.startswith("opgraph"):
@@ -99,6 +100,12 @@ CASES = {
     "depthwise": Case(separable("N", 30, "H", "W", None, 8, stride=2, pad="same"), IMAGES, "depthwise"),
     "depthwise, large": Case(
         image_cases.alone("N", 40, "H", "W", 5, "dilation=[1, 2], pad=2"), IMAGES, "depthwise_mma"
+    ),
+    "two tiles to a block": Case(
+        image_cases.block("N", 16, "H", "W", 3, "stride=2, pad=1", 96),
+        {"N": (2, 3), "H": (35, 64), "W": (96, 100)},
+        "depthwise_tiles",
+        is_crowded=True,
     ),
     "squeeze and excite": Case(image_cases.block("N", 16, "H", "W", 5, wide=40), IMAGES, "depthwise_tiles"),
     "stem": Case(stem("N", 3, 36, 40, 24, 7), {"N": (1, 40)}, "hopper_stem"),

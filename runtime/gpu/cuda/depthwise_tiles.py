@@ -24,7 +24,8 @@ from runtime.gpu.problem.candidates import Launch, Offer, Problem, Target
 from runtime.gpu.problem.varying import varies
 from runtime.gpu.problem.views import View, allocate, channels_last, repacked, round_up, row_major
 
-_MAX_TILINGS = 2
+_MAX_TILINGS, _MAX_LONG_TILINGS = 2, 4
+_LONG_CYCLES = 60_000  # of a layer that is worth more trials
 _MAX_DILATION = 4  # beyond which a tile is mostly halo
 _LOOKUP_INSTRUCTIONS = 4
 
@@ -120,7 +121,9 @@ def ranked(expand: Problem | None, conv: Problem, target: Target) -> list[Tiling
     if expand:
         pieces = ceil_div(expand.sources[0].shape[1], 16)
         shape = replace(shape, pieces=pieces, expand_cost=_instructions(expand))
-    return tilings(shape, target)[:_MAX_TILINGS]
+    found = tilings(shape, target)
+    is_long = bool(found) and found[0].cycles(target) > _LONG_CYCLES
+    return found[: _MAX_LONG_TILINGS if is_long else _MAX_TILINGS]
 
 
 def _instructions(problem: Problem) -> int:
@@ -130,7 +133,7 @@ def _instructions(problem: Problem) -> int:
 
 
 def _tiles(conv: Problem, tiling: Tiling) -> tuple[int, ...]:
-    return tuple(map(ceil_div, in_2d(conv.result).shape, (tiling.images, *tiling.tile, tiling.width)))
+    return tuple(map(ceil_div, in_2d(conv.result).shape, (tiling.images, *tiling.share, tiling.width)))
 
 
 def sums_of(conv: Problem, tiling: Tiling) -> View:
@@ -160,7 +163,7 @@ def launches(
     source.define(X_SLOT=0, EXPANDS=bool(expand), SUMS=bool(sums), EAGER=is_eager)
     source.define(FILL=conv.product.x_fill - conv.product.x_offset)
     source.define(CHANNELS=shape.channels, READ_CHANNELS=x.shape[3], STORED_CHANNELS=outputs.result.shape[3])
-    source.define(AT_ONCE=tiling.at_once(target))
+    source.define(AT_ONCE=tiling.at_once(target), TURNS=tiling.turns, PREFETCHES=tiling.prefetches)
     source.define(PIECES=max(shape.pieces, 1), FILTER_TILES=tiling.filter_tiles)
     source.sizes(
         ImageH=x.shape[1], ImageW=x.shape[2], Out=outputs.result.shape[:3], Tiles=_tiles(conv, tiling)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opgraph.sizes import ceil_div
@@ -14,8 +14,9 @@ from runtime.gpu.problem.candidates import Target
 from runtime.gpu.problem.views import round_up
 
 _REGISTERS, _MAX_THREADS = 1 << 16, 2048  # of a multiprocessor
-_MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS = 120, 104
+_MAX_TAP_REGISTERS, _MAX_FILTER_REGISTERS, _MAX_KEPT_REGISTERS = 120, 104, 32
 _MAX_SHARED = 99 << 10  # larger tiles leave a block alone on its multiprocessor
+_MAX_PREFETCHERS = 3
 _WIDTHS = (16, 32, 48, 64, 80, 96, 128)
 _SPARE_REGISTERS = 36  # of a thread, for addresses and the formula
 # The model's constants are fitted to timings on an H100.
@@ -110,7 +111,10 @@ class Strip:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's share: `width` channels of `images` images, and `bands` by `strips` strips of each."""
+    """A block's share: `width` channels of `images` images, and `bands` by `strips` strips of each.
+
+    It takes `turns` such tiles, each below the last.
+    """
 
     shape: Shape
     strip: Strip
@@ -119,21 +123,33 @@ class Tiling:
     bands: int
     strips: int
     warps: int
+    turns: int = 1
 
     @property
     def name(self) -> str:
         tile = "x".join(map(str, (self.images, *self.tile, self.width)))
-        return f"{tile} by {self.strip.rows}x{self.strip.run}, {self.warps} warps"
+        turns = ", twice" * (self.turns > 1)
+        return f"{tile} by {self.strip.rows}x{self.strip.run}, {self.warps} warps{turns}"
 
     @cached_property
     def tile(self) -> tuple[int, int]:
         return self.bands * self.strip.rows, self.strips * self.strip.columns
 
     @cached_property
+    def share(self) -> tuple[int, int]:
+        """The outputs of all its turns."""
+        return self.turns * self.tile[0], self.tile[1]
+
+    @cached_property
     def held(self) -> tuple[int, int]:
         """The rows and quads of an image that shared memory holds."""
         last = (self.strips - 1) * self.strip.columns * self.shape.across.stride + self.strip.skew
         return self.shape.down.span(self.tile[0]), last // 4 + self.strip.loads
+
+    @property
+    def kept(self) -> int:
+        """The held rows that the tile below holds too."""
+        return self.held[0] - self.tile[0] * self.shape.down.stride
 
     @property
     def has_whole_rows(self) -> bool:
@@ -165,9 +181,14 @@ class Tiling:
 
     @cached_property
     def blocks(self) -> int:
-        shape, (height, width) = self.shape, self.tile
+        shape, (height, width) = self.shape, self.share
         places = ceil_div(shape.down.outputs, height) * ceil_div(shape.across.outputs, width)
         return ceil_div(shape.batch, self.images) * places * ceil_div(shape.channels, self.width)
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether a block asks L2 for its pixels ahead, which only costs where many others read them too."""
+        return not self.shape.pieces or self.shape.channels <= _MAX_PREFETCHERS * self.width
 
     def registers(self, *, eager: bool = False) -> int:
         strip, down = self.strip, self.shape.down
@@ -198,10 +219,10 @@ class Tiling:
         return self.blocks <= 2 * target.multiprocessors and self.registers(eager=True) <= room
 
     def _quads(self) -> int:
-        """How many a block makes, on average."""
+        """How many a block makes in a turn, on average."""
         down, held = self.shape.down, self.held[0]
-        bands = ceil_div(down.outputs, self.tile[0])
-        rows = (down.size + (bands - 1) * (held - self.tile[0] * down.stride)) / bands
+        tiles, shares = (ceil_div(down.outputs, rows) for rows in (self.tile[0], self.share[0]))
+        rows = (down.size + (shares - 1) * self.kept) / tiles
         return math.ceil(min(max(rows, 1), held) * self.images * len(self.made))
 
     def _filling(self, quads: int) -> tuple[int, float, int]:
@@ -228,13 +249,14 @@ class Tiling:
         issued = self.warps * setup + fills * fill + ceil_div(items * lanes, 32) * filtering
         longest = setup + ceil_div(fills, self.warps) * fill + ceil_div(items, threads // lanes) * filtering
         share = self.blocks / target.multiprocessors
-        turns = math.ceil(share) if share < 4 else share + 0.5
+        tiles, shares = (ceil_div(shape.down.outputs, rows) for rows in (self.tile[0], self.share[0]))
+        turns = (math.ceil(share) if share < 4 else share + 0.5) * tiles / shares
         issuing = turns * issued / 4 * (_UNEVEN_WARPS if self.warps % 4 else 1)
         issuing *= 1 + _LONE_BLOCK / (resident := self.resident(target))
         latency = (
             _BLOCK_CYCLES + longest * _LONE_WARP_CYCLES + _LATE_TAPS_CYCLES * (not self.is_eager(target))
         )
-        waiting = max(turns / resident, 1) * latency
+        waiting = max(turns / resident, tiles / shares) * latency
         return math.hypot(issuing, turns * moved / _BYTES_PER_CYCLE, waiting)
 
 
@@ -274,6 +296,15 @@ def _fitting(shape: Shape, target: Target) -> Iterator[Tiling]:
                 is_even = not shape.pieces or warps % (width // (16 * tiling.filter_tiles)) == 0
                 if is_even and tiling.shared <= _MAX_SHARED and tiling.resident(target):
                     yield tiling
+                    yield from _twice(tiling, target)
+
+
+def _twice(tiling: Tiling, target: Target) -> Iterator[Tiling]:
+    """Two tiles to a block make their shared rows once. With more, the last wave is too uneven."""
+    fits = 0 < tiling.kept * tiling.held[1] * tiling.pitch <= _MAX_KEPT_REGISTERS * 32 * tiling.warps
+    has_more = tiling.tile[0] < tiling.shape.down.outputs
+    if fits and has_more and (longer := replace(tiling, turns=2)).blocks >= 2 * target.multiprocessors:
+        yield longer
 
 
 @functools.lru_cache(maxsize=256)

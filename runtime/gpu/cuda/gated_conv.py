@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from opgraph.sizes import ceil_div
-from opgraph.steps import Step
+from runtime.gpu.cuda.biased_bytes import on_biased
 from runtime.gpu.cuda.depthwise_tiles import has_plain_weights, quarters
 from runtime.gpu.cuda.runs import on_merged_pixels
 from runtime.gpu.cuda.source import KernelSource
@@ -23,7 +22,6 @@ _MAX_FILTERS, _MAX_HOPPER_FILTERS = 128, 48  # with more, `hopper_conv` is faste
 _MAX_REGISTERS, _THREADS = 176, 128
 _SHORT_SUM = 256  # channels, which one warp adds up quickly even where warps are few
 _BUSY_WARPS = 8  # to a multiprocessor
-_BIASES = {"i8": 2**23 + 128, "u8": 2**23}  # of `Pack::biased`
 
 
 def offers(prologue: Problem, conv: Problem, target: Target) -> Iterator[Offer]:
@@ -59,16 +57,6 @@ def _registers(rows: int, pieces: int, filters: int) -> int:
     return 20 + rows * (2 + filters // 4 + 4 * min(pieces // 4, 2) + pieces % 4 + min(pieces, 4))
 
 
-def _on_biased(step: Step, dtype: str) -> Step | None:
-    """With the bias of a byte's float taken off along with its zero point, if that is all that reads it."""
-    readers = [line for line in step.formula if "s" in line.args]
-    zero_point = readers[0].args[-1] if len(readers) == 1 and readers[0].op == "sub" else "s"
-    if isinstance(zero_point, str) or zero_point not in range(-128, 256):
-        return None
-    joined = replace(readers[0], args=("s", zero_point + _BIASES[dtype]))
-    return replace(step, formula=tuple(joined if line is readers[0] else line for line in step.formula))
-
-
 def _fragments(w: View, filters: int, run: int) -> View:
     """For each part of a pixel's channels, [8 filters, lane, word]."""
 
@@ -90,7 +78,7 @@ def _launches(prologue: Problem, conv: Problem, rows: int) -> list[Launch]:
     x = x.permuted(order)
     merged = on_merged_pixels([x, outputs.result, *outputs.operands, *before.operands, before.result])
     pixels = merged[x].shape[1:-1]
-    biased, run = _on_biased(before.step, x.dtype), 4 if filters % 32 else 8
+    biased, run = on_biased(before), 4 if filters % 32 else 8
     work, pieces = (x.shape[0], ceil_div(math.prod(pixels), 8 * rows)), ceil_div(channels, 16)
 
     source = KernelSource("gated_conv")
@@ -100,10 +88,6 @@ def _launches(prologue: Problem, conv: Problem, rows: int) -> list[Launch]:
     source.define(FILTERS_SLOT=0, FILTERS=filters, RESULTS=results, STORED_RESULTS=outputs.result.shape[-1])
     source.define(CHANNELS=channels, PIECES=pieces, ROWS=rows, RUN=run, IS_BIASED=bool(biased))
     source.define(RESIDENT=(1 << 16) // (_THREADS * _registers(rows, pieces, filters)))
-    source.formula(
-        replace(before, step=biased or before.step).reshape_outputs(merged.__getitem__),
-        "Prologue",
-        stored=False,
-    )
+    source.formula((biased or before).reshape_outputs(merged.__getitem__), "Prologue", stored=False)
     source.formula(outputs.reshape_outputs(merged.__getitem__))
     return [*staging, source.launch_threads(32 * math.prod(work), _THREADS)]

@@ -12,6 +12,7 @@ import numpy as np
 from opgraph.sizes import ceil_div
 from opgraph.steps import Pool
 from runtime.gpu.cuda import conv_tilings, implicit_gemm, wgmma
+from runtime.gpu.cuda.biased_bytes import on_biased
 from runtime.gpu.cuda.conv_tilings import Tiling
 from runtime.gpu.cuda.implicit_gemm import Conv
 from runtime.gpu.cuda.launch import TensorMap
@@ -135,7 +136,8 @@ def _launches(tiling: Tiling) -> list[Launch]:
     source.formula(outputs, stored=is_stored)
     idle = replace(outputs.without_formula(), result=replace(outputs.result, dtype="i8"))
     idle = replace(idle, step=replace(idle.step, integer=False, wide=False))
-    source.formula(prologue[0] if prologue else idle, "Prologue", stored=False)
+    source.define(IS_BIASED=bool(biased := on_biased(prologue[0]) if prologue else None))
+    source.formula(biased or (*prologue, idle)[0], "Prologue", stored=False)
     threads = 160 + 32 * bool(tiling.weight_stages) if consumers == 1 else 128 * (consumers + 1)
     blocks = tiling.rows(grid) * tiling.columns
     return [*conv.staging, source.launch(blocks, threads, tiling.shared, persistent=tiling.columns)]

@@ -96,6 +96,7 @@ class KernelSource:
         for index, view in enumerate(problem.operands):
             group = "fixed" if is_fixed(view) else "varying"
             names[f"a{index}"] = f"{group}.template get<{len(sets[group])}, Value>(i)"
+            names[f"b{index}"] = f"{group}.template biased<{len(sets[group])}>(i)"
             if types and index in types:
                 sets[group].append(types[index])
             else:

@@ -10,10 +10,13 @@
 //
 // The 1×1 conv has filters for rows and pixels for columns, so that after two products lane 4g + t holds quad t of
 // channels 2g and 2g + 1. Then a thread filters RUN channels of ROWS × COLUMNS outputs at a time, walking down.
+//
+// A block takes TURNS tiles, each below the last. The KEPT rows that two tiles share are moved up, not made again.
 #include "problem.cuh"
 
 constexpr int WARPS = THREADS / 32, LANES = WIDTH / RUN;
 constexpr int HEIGHT = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
+constexpr int KEPT = maximum(HELD_ROWS - BANDS * ROWS * STRIDE_H, 0), ROW_STORES = HELD_QUADS * PITCH / 4;
 constexpr int MOST_QUADS = (IMAGES * HELD_ROWS * MADE_QUADS + 3) / 4 * 4;
 constexpr u32 FILLED = (FILL & 0xff) * 0x01010101u, ALL_FILL = 0x7654;
 
@@ -30,20 +33,45 @@ struct Shared {
     Quad quads[MOST_QUADS];
     int sums[IMAGES][WIDTH];
 };
-static_assert(sizeof(Shared) <= SHARED && sizeof(Shared::wide) < 4 << 16);
+static_assert(sizeof(Shared) <= SHARED && sizeof(Shared::wide) < 4 << 16 && (TURNS == 1 || IMAGES == 1));
+
+DEVICE const X::Bits* pixel_of(const Args& args, const Quad& quad, int pixel, int channel) {
+    return (const X::Bits*)args.pointers[X_SLOT] + (quad.offset + pixel * (Index)X::Strides::at(args, 2) + channel);
+}
 
 struct Tile {
     Index image, top, left, place;
-    int channel, first_row, quads;  // of the rows that are held, those in the image have `quads` from `first_row` on
+    int channel;
+    int first_row, last_row, quads;  // the held rows that are new and in the image, and how many quads they have
 
     DEVICE Tile(const Args& args) {
         Index at[4];
         Tiles::split(args, (Index)block_index(args), at);
-        image = at[0] * IMAGES, top = at[1] * BANDS * ROWS, left = at[2] * STRIPS * COLUMNS, channel = at[3] * WIDTH;
-        place = at[1] * Tiles::at(args, 2) + at[2];
+        image = at[0] * IMAGES, top = at[1] * TURNS * BANDS * ROWS, left = at[2] * STRIPS * COLUMNS;
+        channel = at[3] * WIDTH, place = at[1] * Tiles::at(args, 2) + at[2];
+        find_rows(args, 0);
+    }
+
+    DEVICE void find_rows(const Args& args, int kept) {
         const Index y = top * STRIDE_H - PAD_H;
-        first_row = maximum<Index>(-y, 0);
-        quads = maximum<int>(minimum<Index>(ImageH::of(args) - y, HELD_ROWS) - first_row, 0) * IMAGES * MADE_QUADS;
+        first_row = maximum<Index>(-y, kept), last_row = minimum<Index>(ImageH::of(args) - y, HELD_ROWS);
+        quads = maximum(last_row - first_row, 0) * IMAGES * MADE_QUADS;
+    }
+
+    DEVICE Tile below(const Args& args) const {
+        Tile next = *this;
+        next.top += BANDS * ROWS;
+        next.find_rows(args, KEPT);
+        return next;
+    }
+
+    DEVICE void list_quads(const Args& args, Shared& shared) const {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < MOST_QUADS; i += THREADS) {
+            const Quad found = shared.quads[i] = quad(args, i);
+            UNROLL for (int p = 0; p < 4 && PREFETCHES; p += READ_CHANNELS <= 32 ? 4 : 1)
+                if (found.has(p)) prefetch_global(pixel_of(args, found, p, EXPANDS ? 0 : channel));
+        }
     }
 
     DEVICE Quad quad(const Args& args, u32 index) const {
@@ -57,10 +85,6 @@ struct Tile {
         return {X::Strides::dot(args, at), (u16)selector, (u16)slot};
     }
 };
-
-DEVICE const X::Bits* pixel_of(const Args& args, const Quad& quad, int pixel, int channel) {
-    return (const X::Bits*)args.pointers[X_SLOT] + (quad.offset + pixel * (Index)X::Strides::at(args, 2) + channel);
-}
 
 // Fills the tile from memory. A thread turns 8 channels of a quad, and has AT_ONCE such loads in flight.
 struct Loader {
@@ -276,27 +300,51 @@ struct Filter {
     }
 };
 
+// Readies shared memory for the next `tile`, once every warp has filtered the last.
+DEVICE void move_down(Shared& shared, const Tile& tile) {
+    constexpr int STORES = KEPT * ROW_STORES, EACH = (STORES + THREADS - 1) / THREADS;
+    Words<16>*wide = (Words<16>*)shared.wide, kept[maximum(EACH, 1)];
+    UNROLL for (int i = 0; i < EACH; i++)
+        kept[i] = wide[(HELD_ROWS - KEPT) * ROW_STORES + minimum<int>(i * THREADS + threadIdx.x, STORES - 1)];
+    __syncthreads();
+    UNROLL for (int i = 0; i < EACH; i++)
+        if (i * THREADS + threadIdx.x < STORES) wide[i * THREADS + threadIdx.x] = kept[i];
+#pragma unroll 1
+    for (int i = maximum(tile.last_row, KEPT) * ROW_STORES + threadIdx.x; i < HELD_ROWS * ROW_STORES; i += THREADS)
+        wide[i] = {FILLED, FILLED, FILLED, FILLED};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise_tiles(const __grid_constant__ Args args) {
     extern __shared__ __align__(16) u8 dynamic_shared[];
     Shared& shared = *(Shared*)dynamic_shared;
-    const Tile tile(args);
-    const Either<EXPANDS, Expander, Loader> source(args, tile);
+    Tile tile(args);
+    Either<EXPANDS, Expander, Loader> source(args, tile);
     Filter filter;
     if (EAGER) filter.load(args, tile);
     constexpr int STORES = sizeof(shared.wide) / 16;
     UNROLL for (int i = 0; i < STORES; i += THREADS)
         if (i + threadIdx.x < STORES) ((Words<16>*)shared.wide)[i + threadIdx.x] = {FILLED, FILLED, FILLED, FILLED};
-#pragma unroll 1
-    for (int i = threadIdx.x; i < MOST_QUADS; i += THREADS) shared.quads[i] = tile.quad(args, i);
+    tile.list_quads(args, shared);
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < IMAGES * WIDTH && SUMS; i += THREADS) shared.sums[i / WIDTH][i % WIDTH] = 0;
     __syncthreads();
     await_inputs();
 
-    source.fill(args, shared, tile);
-    if (!EAGER) filter.load(args, tile);
-    __syncthreads();
-    filter.apply(args, shared, tile);
+#pragma unroll 1
+    for (int turn = 1;; turn++) {
+        source.fill(args, shared, tile);
+        if (!EAGER) filter.load(args, tile);
+        __syncthreads();
+        const Tile next = tile.below(args);
+        const bool is_last = turn == TURNS || next.top >= Out::at(args, 1);
+        if (!is_last) next.list_quads(args, shared);
+        filter.apply(args, shared, tile);
+        if (is_last) break;
+        tile = tile.below(args);
+        tile.channel = pinned(tile.channel);  // so that taps and filters are loaded again, rather than both held
+        if (!EAGER) source = {args, tile};
+        move_down(shared, tile);
+    }
     if constexpr (SUMS) {
         __syncthreads();
 #pragma unroll 1

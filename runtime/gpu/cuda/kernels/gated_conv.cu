@@ -72,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gated_conv(const
     if (WHOLE_PARTS) part.load(args, rows, 0);
     if (PIECES & 2) half.load(args, rows, 4 * WHOLE_PARTS);
     if (PIECES & 1) quarter.load(args, rows, PIECES - 1);
+    UNROLL for (int row = 0; row < ROWS; row++) Formula::Varying<RUN>().prefetch_to_l2(args, place(row).at);
     int sums[ROWS / 2][TILES][4] = {};
 #pragma unroll 1
     for (int piece = 0; piece < 4 * WHOLE_PARTS; piece += 4) {

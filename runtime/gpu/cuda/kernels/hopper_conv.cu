@@ -117,7 +117,7 @@ template <bool ALIKE> DEVICE void apply_prologue(const Args& args, const Shared&
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const Pack<Source, N> x = {{loaded[i].words[0], loaded[i].words[1]}};
             float values[N];
-            UNROLL for (int j = 0; j < N; j++) values[j] = x.get<float>(j);
+            UNROLL for (int j = 0; j < N; j++) values[j] = IS_BIASED ? x.biased(j) : x.get<float>(j);
             const auto made = evaluate<Prologue>(args, values, fixed.run, varying[ALIKE ? 0 : i]);
             mine[(first + i) * 128] = {{made.words[0], made.words[1]}};
         }

@@ -127,4 +127,9 @@ template <int N, class First, class... Rest> struct Runs<N, First, Rest...> {
         if constexpr (WHICH == 0) return first.template get<V>(i);
         else return rest.template get<WHICH - 1, V>(i);
     }
+
+    template <int WHICH> DEVICE float biased(int i) const {
+        if constexpr (WHICH == 0) return first.biased(i);
+        else return rest.template biased<WHICH - 1>(i);
+    }
 };

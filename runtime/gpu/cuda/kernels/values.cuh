@@ -69,14 +69,15 @@ template <class T, int N> struct Pack {
     // The element must still be zero.
     DEVICE void set_bits(int i, u32 bits) { words[i / PER_WORD] |= (bits & ~0u >> (32 - BITS)) << i % PER_WORD * BITS; }
 
-    // A byte as a float, plus 2^23, and 128 more if it is signed.
-    // The byte becomes the low bits of 2^23. A conversion instruction has an eighth of the rate.
+    // A byte as a float, plus 2^15, and 128 more if it is signed.
+    // The byte becomes bits 8 to 15 of 2^15. A conversion instruction has an eighth of the rate.
     DEVICE float biased(int i) const {
-        return __uint_as_float(__byte_perm(0x4b000000, words[i / 4] ^ (SAME<T, i8> ? 0x80808080 : 0), 0x3004 + i % 4));
+        const u32 word = words[i / 4] ^ (SAME<T, i8> ? 0x80808080 : 0);
+        return __uint_as_float(__byte_perm(0x47000000, word, 0x3040 + i % 4 * 16));
     }
 
     template <class V> DEVICE V get(int i) const {
-        if constexpr (IS_BYTE<T> && SAME<V, float>) return biased(i) - (SAME<T, i8> ? 8388736.f : 8388608.f);
+        if constexpr (IS_BYTE<T> && SAME<V, float>) return biased(i) - (SAME<T, i8> ? 32896.f : 32768.f);
         else if constexpr (SAME<T, bool>) return (V)(bits(i) != 0);
         else if constexpr (IS_INTEGER<T>) return (V)(T)bits(i);
         else if constexpr (SAME<T, f32>) return __uint_as_float(bits(i));
