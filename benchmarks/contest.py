@@ -99,7 +99,6 @@ class Peer:
     def __init__(self, call: Callable[[], Any]) -> None:
         from peer import graphed
 
-        self.call = call  # it owns the input and the weights, which the graph only points at
         self.replay, self.result = graphed(call)
 
     def __call__(self) -> None:

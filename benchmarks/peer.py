@@ -74,4 +74,5 @@ def graphed(call: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             result = call()
+    graph.call = call  # it owns the input and the weights, which the graph only points at
     return graph.replay, result
