@@ -141,6 +141,12 @@ class Tiling:
         return self.turns * self.tile[0], self.tile[1]
 
     @cached_property
+    def counts_down(self) -> tuple[int, int]:
+        """How many tiles, and how many blocks' shares, cover an image's height."""
+        outputs = self.shape.down.outputs
+        return ceil_div(outputs, self.tile[0]), ceil_div(outputs, self.share[0])
+
+    @cached_property
     def held(self) -> tuple[int, int]:
         """The rows and quads of an image that shared memory holds."""
         last = (self.strips - 1) * self.strip.columns * self.shape.across.stride + self.strip.skew
@@ -220,10 +226,9 @@ class Tiling:
 
     def _quads(self) -> int:
         """How many a block makes in a turn, on average."""
-        down, held = self.shape.down, self.held[0]
-        tiles, shares = (ceil_div(down.outputs, rows) for rows in (self.tile[0], self.share[0]))
-        rows = (down.size + (shares - 1) * self.kept) / tiles
-        return math.ceil(min(max(rows, 1), held) * self.images * len(self.made))
+        tiles, shares = self.counts_down
+        rows = (self.shape.down.size + (shares - 1) * self.kept) / tiles
+        return math.ceil(min(max(rows, 1), self.held[0]) * self.images * len(self.made))
 
     def _filling(self, quads: int) -> tuple[int, float, int]:
         """The turns that warps take to make the tile, the instructions of one, and the bytes read."""
@@ -248,9 +253,8 @@ class Tiling:
         )
         issued = self.warps * setup + fills * fill + ceil_div(items * lanes, 32) * filtering
         longest = setup + ceil_div(fills, self.warps) * fill + ceil_div(items, threads // lanes) * filtering
-        share = self.blocks / target.multiprocessors
-        tiles, shares = (ceil_div(shape.down.outputs, rows) for rows in (self.tile[0], self.share[0]))
-        turns = (math.ceil(share) if share < 4 else share + 0.5) * tiles / shares
+        waves, (tiles, shares) = self.blocks / target.multiprocessors, self.counts_down
+        turns = (math.ceil(waves) if waves < 4 else waves + 0.5) * tiles / shares
         issuing = turns * issued / 4 * (_UNEVEN_WARPS if self.warps % 4 else 1)
         issuing *= 1 + _LONE_BLOCK / (resident := self.resident(target))
         latency = (

@@ -136,8 +136,9 @@ def _launches(tiling: Tiling) -> list[Launch]:
     source.formula(outputs, stored=is_stored)
     idle = replace(outputs.without_formula(), result=replace(outputs.result, dtype="i8"))
     idle = replace(idle, step=replace(idle.step, integer=False, wide=False))
-    source.define(IS_BIASED=bool(biased := on_biased(prologue[0]) if prologue else None))
-    source.formula(biased or (*prologue, idle)[0], "Prologue", stored=False)
+    biased = on_biased(prologue[0]) if prologue else None
+    source.define(IS_BIASED=bool(biased))
+    source.formula(biased or (prologue[0] if prologue else idle), "Prologue", stored=False)
     threads = 160 + 32 * bool(tiling.weight_stages) if consumers == 1 else 128 * (consumers + 1)
     blocks = tiling.rows(grid) * tiling.columns
     return [*conv.staging, source.launch(blocks, threads, tiling.shared, persistent=tiling.columns)]
