@@ -25,14 +25,15 @@ _SLICED = ("F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (
 class Data:
     """One input's values. `rows(size)` gives them in slices of axis 0.
 
-    Photos have `labels`, and `photos(indices)` decodes those. With `unnamed`, the dtype is `UNNAMED`.
+    Photos have `labels`, and `photos(indices, batch_size)` decodes those.
+    With `unnamed`, the dtype is `UNNAMED`.
     """
 
     shape: tuple[int, ...]
     whole: Callable[[], np.ndarray]
     rows: Callable[[int], Iterator[np.ndarray]]
     labels: tuple[str, ...] = ()
-    photos: Callable[[Sequence[int]], Generator[Photo | UnreadablePhoto, None, None]] | None = None
+    photos: Callable[[Sequence[int], int], Generator[Photo | UnreadablePhoto, None, None]] | None = None
     unnamed: bool = False
 
 
@@ -43,7 +44,8 @@ def of_array(array: np.ndarray) -> Data:
     return Data(array.shape, lambda: array, rows, unnamed=array.dtype == UNNAMED)
 
 
-def of_photos(path: Path, frame: Frame, decode: Decode = decode_all) -> Data:
+def of_photos(path: Path, frame: Frame, decode: Decode | None = None) -> Data:
+    """`decode` takes the place of Pillow."""
     files = find(path)
     depth = len(path.parts) if path.is_dir() else 0
     labels = tuple(os.path.join(*file.parts[depth:]) for file in files)
@@ -52,13 +54,11 @@ def of_photos(path: Path, frame: Frame, decode: Decode = decode_all) -> Data:
         for first in range(0, len(files), size):
             yield np.stack([read(file, frame) for file in files[first : first + size]])
 
-    return Data(
-        (len(files), *frame.shape),
-        lambda: next(rows(len(files))),
-        rows,
-        labels,
-        lambda indices: decode([files[index] for index in indices], frame),
-    )
+    def decoded(indices: Sequence[int], batch_size: int) -> Generator[Photo | UnreadablePhoto, None, None]:
+        chosen = [files[index] for index in indices]
+        return decode(chosen, frame) if decode else decode_all(chosen, frame, batch_size)
+
+    return Data((len(files), *frame.shape), lambda: next(rows(len(files))), rows, labels, decoded)
 
 
 def of_npy(path: Path) -> Data:

@@ -13,10 +13,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+
+import numpy as np
 
 from opgraph.errors import Error
 from opgraph.inputs.photos import Frame, Photo, UnreadablePhoto, fitted
+from opgraph.inputs.recycling import Recycler
 from opgraph.inputs.worker import IS_AVAILABLE, Worker
 
 PHOTOS_FOR_A_PROCESS = 128  # with fewer for each, starting them takes longer than it saves
@@ -26,6 +29,7 @@ CHUNK_FILE_BYTES = 2 << 20  # so that large photos are shared out evenly, and Ct
 CHUNKS_AHEAD = 2  # for each core
 
 Decode: TypeAlias = Callable[[Sequence[Path], Frame], Generator[Photo | UnreadablePhoto, None, None]]
+Chunk = TypeVar("Chunk")
 
 
 def cores() -> int:
@@ -33,17 +37,25 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def decode_all(files: Sequence[Path], frame: Frame) -> Generator[Photo | UnreadablePhoto, None, None]:
-    """Each file's photo, or its fault. Closing the generator stops the work."""
+def decode_all(
+    files: Sequence[Path], frame: Frame, batch_size: int = 1
+) -> Generator[Photo | UnreadablePhoto, None, None]:
+    """Each file's photo, or its fault. Closing the generator stops the work.
+
+    In a long run, each large batch of photos lies in one array, so that its reader need not join them.
+    """
     count = max(min(cores(), len(files)), 1)
     is_long = count > 1 and len(files) >= PHOTOS_FOR_A_PROCESS * count and IS_AVAILABLE
     processes = _Processes() if is_long else None
-    decode = processes.decode if processes else decode_each
-    threads = ThreadPoolExecutor(count, "opgraph-photos")
+    threads, ahead = ThreadPoolExecutor(count, "opgraph-photos"), CHUNKS_AHEAD * count
     max_files = min(CHUNK_PHOTOS, CHUNK_PIXEL_BYTES // frame.nbytes, len(files) // (4 * count))
     try:
-        parts = chunks(files, max_files, CHUNK_FILE_BYTES)
-        yield from in_order(threads, lambda chunk: decode(chunk, frame), parts, CHUNKS_AHEAD * count)
+        if processes:
+            placed = _with_rows(files, frame, max_files, max(batch_size, max_files, 1))
+            yield from in_order(threads, lambda each: processes.decode(frame, *each), placed, ahead)
+        else:
+            parts = chunks(files, max_files, CHUNK_FILE_BYTES)
+            yield from in_order(threads, lambda chunk: decode_each(chunk, frame), parts, ahead)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         if processes:
@@ -54,7 +66,7 @@ def decode_all(files: Sequence[Path], frame: Frame) -> Generator[Photo | Unreada
 
 
 def in_order(
-    threads: ThreadPoolExecutor, decode: Callable[[list[str]], list], parts: Iterable[list[str]], ahead: int
+    threads: ThreadPoolExecutor, decode: Callable[[Chunk], list], parts: Iterable[Chunk], ahead: int
 ) -> Iterator[Photo | UnreadablePhoto]:
     """The photos of each chunk of files, while the next `ahead` chunks are decoded."""
     started = (threads.submit(decode, chunk) for chunk in parts)
@@ -74,6 +86,19 @@ def chunks(files: Sequence[Path], max_files: int, max_bytes: int) -> Iterator[li
             count = min(max_files, max_bytes // (os.stat(files[start]).st_size + 1))
         yield (chunk := [*map(os.fspath, files[start : start + max(count, 1)])])
         start += len(chunk)
+
+
+def _with_rows(
+    files: Sequence[Path], frame: Frame, max_files: int, batch_size: int
+) -> Iterator[tuple[list[str], np.ndarray]]:
+    """Each chunk, with the rows that its pixels will have in the array of its batch."""
+    recycler = Recycler()
+    for first in range(0, len(files), batch_size):
+        batch = files[first : first + batch_size]
+        rows = recycler.empty((len(batch), *frame.shape))
+        for chunk in chunks(batch, max_files, CHUNK_FILE_BYTES):
+            yield chunk, rows[: len(chunk)]
+            rows = rows[len(chunk) :]
 
 
 def decode_each(
@@ -96,13 +121,13 @@ class _Processes:
         self._started: dict[int, Worker] = {}
         self._killed = False
 
-    def decode(self, files: Sequence[str], frame: Frame) -> list[Photo | UnreadablePhoto]:
+    def decode(self, frame: Frame, files: Sequence[str], out: np.ndarray) -> list[Photo | UnreadablePhoto]:
         if (thread := threading.get_ident()) not in self._started:
             self._started[thread] = Worker(max(CHUNK_PIXEL_BYTES, frame.nbytes))
         if self._killed:
             return []
         try:
-            return self._started[thread].decode(files, frame)
+            return self._started[thread].decode(files, frame, out)
         except (EOFError, ConnectionError):
             message = (
                 f"a process that decodes photos ended with status {self._started[thread].process.wait()}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from opgraph.files.arrays import UNNAMED, as_f8, check_unnamed
 from opgraph.inputs import datasets, photos
 from opgraph.inputs.arguments import arrays_in, named_path
 from opgraph.inputs.datasets import Data
-from opgraph.inputs.decoders import Decode, decode_all
+from opgraph.inputs.decoders import Decode
 from opgraph.inputs.photos import Photo, Placement, UnreadablePhoto
 from opgraph.inputs.random import random_input
 from opgraph.inputs.recycling import Recycler
@@ -91,20 +92,27 @@ class Feed:
         recycler = Recycler()
 
         def joined(name: str, rows: list[np.ndarray]) -> np.ndarray:
-            out = recycler.empty((len(rows), *rows[0].shape[1:])) if self.data[name].photos else None
-            return np.concatenate(rows, out=out)
+            if not self.data[name].photos:
+                return np.concatenate(rows)
+            shape, owner = (len(rows), *rows[0].shape[1:]), np.asarray(rows[0].base)
+            if len(rows) > 1 and all(row.base is owner for row in rows) and owner.size == math.prod(shape):
+                return owner.reshape(shape)  # they were decoded into one array, and are the whole of it
+            return np.concatenate(rows, out=recycler.empty(shape))
 
-        with closing(self._samples()) as samples:
+        with closing(self._samples(size)) as samples:
             while batch := list(itertools.islice(samples, size)):
                 yield {name: joined(name, [sample[name] for sample in batch]) for name in self.batched}
         if len(self.passed_over) == self.count:
             raise Error(f"none of the {self.count:,} photos can be read")
 
-    def _samples(self) -> Generator[dict[str, np.ndarray], None, None]:
+    def _samples(self, batch_size: int) -> Generator[dict[str, np.ndarray], None, None]:
         wanted = [index for index in range(self.count) if index not in self.passed_over]
         with ExitStack() as stack:
             decoders = {name: decode for name in self.batched if (decode := self.data[name].photos)}
-            decoded = {name: stack.enter_context(closing(each(wanted))) for name, each in decoders.items()}
+            decoded = {
+                name: stack.enter_context(closing(decode(wanted, batch_size)))
+                for name, decode in decoders.items()
+            }
             streams = {name: self.data[name].rows(1) for name in self.batched if name not in decoded}
             for index in range(self.count):
                 rows = {name: next(stream) for name, stream in streams.items()}
@@ -166,7 +174,7 @@ def open_feed(
     option: str = "--input",
     *,
     samples: bool = False,
-    decode: Decode = decode_all,
+    decode: Decode | None = None,
 ) -> Feed:
     """`given` holds `[NAME=]PATH`s. With a `seed`, inputs that are left out get random values.
 
@@ -229,7 +237,7 @@ def _batched(shapes: Mapping[str, tuple[Size, ...]], data: Mapping[str, Data], f
     return tuple(name for name in alike if data[name].shape[:1] == (count,))
 
 
-def _opened(plan: Plan, argument: str, option: str, decode: Decode) -> dict[str, Data]:
+def _opened(plan: Plan, argument: str, option: str, decode: Decode | None) -> dict[str, Data]:
     inputs = [port.name for port in plan.inputs]
     name, path = named_path(inputs, argument)
     if not photos.names_photos(path) and (found := arrays_in(inputs, name, path)):

@@ -54,17 +54,19 @@ class Worker:
                 start_new_session=True,
             )
 
-    def decode(self, files: Sequence[str], frame: Frame) -> list[Photo | UnreadablePhoto]:
+    def decode(self, files: Sequence[str], frame: Frame, out: np.ndarray) -> list[Photo | UnreadablePhoto]:
         """Sends a request, and waits for its answer."""
         self.channel.sendall(request(files, frame))
         with self.channel.makefile("rb") as stream:
-            return self.photos(_receive(stream), frame)
+            return self.photos(_receive(stream), frame, out)
 
-    def photos(self, answer: bytes, frame: Frame) -> list[Photo | UnreadablePhoto]:
-        """Those of the last request, given its answer. They have their own copy of the pixels."""
+    def photos(
+        self, answer: bytes, frame: Frame, out: np.ndarray | None = None
+    ) -> list[Photo | UnreadablePhoto]:
+        """Those of the last request, given its answer. Their pixels are copied to `out` or a new array."""
         if isinstance(found := pickle.loads(answer), Exception):
             raise found
-        batch = self._copies.empty((len(found), *frame.shape))
+        batch = self._copies.empty((len(found), *frame.shape)) if out is None else out
         batch[...] = np.ndarray(batch.shape, np.uint8, self._memory)
         return [
             each if isinstance(each, UnreadablePhoto) else Photo(batch[index], *each)

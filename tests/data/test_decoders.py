@@ -14,7 +14,8 @@ from PIL import Image
 
 import opgraph
 import opgraph.photos
-from opgraph.inputs import decoders
+from opgraph.inputs import decoders, recycling
+from opgraph.inputs.feed import open_feed
 from opgraph.inputs.recycling import Recycler
 
 GRAPH = "opgraph 1\ngraph g(N=1) {\ninput x: u8[N, 3, 8, 8](layout=nhwc)\noutput y = relu(x)\n}"
@@ -68,6 +69,25 @@ def test_photos_come_in_order_without_the_broken_ones(is_long, folder, plan, pro
         f"skipped {folder / f'{index:02}.png'}" for index in BROKEN
     ]
     assert bool(processes) == is_long
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 10, 45, 200])
+def test_batches_that_are_kept_hold_their_own_photos(size, folder, plan, processes, monkeypatch):
+    monkeypatch.setattr(decoders, "PHOTOS_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(decoders, "CHUNK_PHOTOS", 4)
+    monkeypatch.setattr(recycling, "MIN_BYTES", 0)
+    feed, readable = open_feed(plan, [str(folder)]), np.delete(PIXELS, BROKEN, axis=0)
+    expected = [readable[first : first + size].tolist() for first in range(0, len(readable), size)]
+    for _ in range(2):  # the second pass knows which photos to leave out
+        assert [inputs["x"].tolist() for inputs, _ in list(feed.batches(size, fill=False))] == expected
+    assert [inputs["x"].tolist() for inputs, _ in feed.batches(size, fill=False)] == expected
+
+
+def test_a_long_runs_batches_are_not_copied_again(folder, plan, processes, monkeypatch):
+    monkeypatch.setattr(decoders, "PHOTOS_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(np, "concatenate", None)
+    (feed := open_feed(plan, [str(folder)])).passed_over.update(BROKEN)
+    assert [count for _, count in feed.batches(30, fill=False)] == [30, 30, 28]
 
 
 def test_it_reads_only_a_little_ahead(folder, plan, processes, monkeypatch):
