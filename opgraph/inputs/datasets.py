@@ -15,7 +15,7 @@ from opgraph.errors import Error, Place
 from opgraph.files import shards, unreadable
 from opgraph.files.arrays import UNNAMED, array_names, raw_dtype, read_stored
 from opgraph.inputs.decoders import Decode, decode_all
-from opgraph.inputs.photos import Frame, Photo, UnreadablePhoto, find, read
+from opgraph.inputs.photos import Frame, Photo, UnreadablePhoto, photos_under, read
 
 # The dtypes that the safetensors library can hand to NumPy.
 _SLICED = ("F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
@@ -46,9 +46,11 @@ def of_array(array: np.ndarray) -> Data:
 
 def of_photos(path: Path, frame: Frame, decode: Decode | None = None) -> Data:
     """`decode` takes the place of Pillow."""
-    files = find(path)
-    depth = len(path.parts) if path.is_dir() else 0
-    labels = tuple(os.path.join(*file.parts[depth:]) for file in files)
+    if path.is_dir():
+        labels, prefix = tuple(photos_under(path)), os.path.join(*path.parts, "")
+    else:
+        labels, prefix = (str(path),), ""
+    files = [prefix + label for label in labels]
 
     def rows(size: int) -> Iterator[np.ndarray]:
         for first in range(0, len(files), size):
@@ -56,7 +58,7 @@ def of_photos(path: Path, frame: Frame, decode: Decode | None = None) -> Data:
 
     def decoded(indices: Sequence[int], batch_size: int) -> Generator[Photo | UnreadablePhoto, None, None]:
         chosen = [files[index] for index in indices]
-        return decode(chosen, frame) if decode else decode_all(chosen, frame, batch_size)
+        return decode([*map(Path, chosen)], frame) if decode else decode_all(chosen, frame, batch_size)
 
     return Data((len(files), *frame.shape), lambda: next(rows(len(files))), rows, labels, decoded)
 

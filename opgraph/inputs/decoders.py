@@ -38,7 +38,7 @@ def cores() -> int:
 
 
 def decode_all(
-    files: Sequence[Path], frame: Frame, batch_size: int = 1
+    files: Sequence[str | Path], frame: Frame, batch_size: int = 1
 ) -> Generator[Photo | UnreadablePhoto, None, None]:
     """Each file's photo, or its fault. Closing the generator stops the work.
 
@@ -77,19 +77,19 @@ def in_order(
         yield from photos
 
 
-def chunks(files: Sequence[Path], max_files: int, max_bytes: int) -> Iterator[list[str]]:
+def chunks(files: Sequence[str | Path], max_files: int, max_bytes: int) -> Iterator[list[str]]:
     """Of up to `max_files` files, and about `max_bytes`. A chunk's first file stands for the others."""
     start = 0
     while start < len(files):
         count = max_files
         with suppress(OSError):  # its reader will say why
             count = min(max_files, max_bytes // (os.stat(files[start]).st_size + 1))
-        yield (chunk := [*map(os.fspath, files[start : start + max(count, 1)])])
+        yield (chunk := [*map(str, files[start : start + max(count, 1)])])
         start += len(chunk)
 
 
 def _with_rows(
-    files: Sequence[Path], frame: Frame, max_files: int, batch_size: int
+    files: Sequence[str | Path], frame: Frame, max_files: int, batch_size: int
 ) -> Iterator[tuple[list[str], np.ndarray]]:
     """Each chunk, with the rows that its pixels will have in the array of its batch."""
     recycler = Recycler()

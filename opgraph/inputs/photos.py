@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -139,20 +139,23 @@ def names_photos(path: Path) -> bool:
 
 def find(path: Path) -> list[Path]:
     """The photo `path`, or the photos in and under the folder `path`, sorted. It warns of other files."""
-    if not path.is_dir():
-        return [path]
-    files = files_under(path)
-    if not (found := [file for file in files if file.suffix.lower() in SUFFIXES]):
+    return [path / name for name in photos_under(path)] if path.is_dir() else [path]
+
+
+def photos_under(folder: Path) -> list[str]:
+    """What `find` gives, as names within the folder, which are several times as quick to list."""
+    names = _names_under(folder)
+    if not (found := [name for name in names if name.lower().endswith(SUFFIXES)]):
         raise Error(
-            "the folder holds no photos", Place(str(path)), f"photos end in {', '.join(SUFFIXES[:-2])}"
+            "the folder holds no photos", Place(str(folder)), f"photos end in {', '.join(SUFFIXES[:-2])}"
         )
-    warn_of_others(files, found, "for their suffix")
+    warn_of_skipped([folder / name for name in set(names) - set(found)], len(names), "for their suffix")
     return found
 
 
-def warn_of_others(files: Sequence[Path], used: Sequence[Path], reason: str) -> None:
-    if len(used) < len(files) and (others := sorted(set(files) - set(used))):
-        message = f"skipped {len(others)} of {len(files)} files, such as {others[0]}, {reason}"
+def warn_of_skipped(skipped: Collection[Path], total: int, reason: str) -> None:
+    if skipped:
+        message = f"skipped {len(skipped)} of {total} files, such as {min(skipped)}, {reason}"
         logging.getLogger("opgraph").warning(printable(message))
 
 
@@ -163,19 +166,23 @@ def pass_over(error: UnreadablePhoto) -> None:
 
 def files_under(folder: Path) -> list[Path]:
     """All but the hidden ones, sorted. Links are followed, and no folder is entered twice."""
+    return [folder / name for name in _names_under(folder)]
 
+
+def _names_under(folder: Path) -> list[str]:
     def refuse(error: OSError) -> None:
         raise unreadable(error, Place(error.filename))
 
-    files, entered = list[Path](), set[str]()
+    found, entered = list[str](), set[str]()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in entered:
             folders.clear()
             continue
         entered.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += (Path(parent, name) for name in names if not name.startswith("."))
-    return sorted(files, key=lambda file: file.parts)  # their own order, found several times as fast
+        prefix = "".join(part + os.sep for part in Path(parent).relative_to(folder).parts)
+        found += (prefix + name for name in names if not name.startswith("."))
+    return sorted(found, key=lambda name: name.replace(os.sep, "\0"))  # part by part, as paths are
 
 
 def read(source: str | Path | bytes, frame: Frame, max_pixels: int | None = None) -> np.ndarray:

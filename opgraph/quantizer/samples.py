@@ -116,7 +116,7 @@ def _batch_files(plan: Plan, argument: str) -> list[Path]:
             message = f"holds both photos, such as {pictures[0]}, and arrays of images, such as {min(images)}"
             hint = f"keep one kind in the folder, or choose the photos as {plan.inputs[0].name}={folder}"
             raise Error(message, Place(str(folder)), hint)
-    photos.warn_of_others(files, arrays, "as the samples are in the files of arrays")
+    photos.warn_of_skipped(set(files) - set(arrays), len(files), "as the samples are in the files of arrays")
     return arrays
 
 

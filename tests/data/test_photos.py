@@ -3,6 +3,7 @@
 import struct
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,6 +81,17 @@ def test_a_folder_is_sorted_and_streamed_without_its_other_files(tmp_path):
     (tmp_path / "labels.txt").write_text("cat")
     batches = of_photos(tmp_path, RGB).rows(2)
     assert [batch[:, 0, 0, 0].tolist() for batch in batches] == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize("folder", [".", "./", "../here"])
+def test_a_folder_is_listed_in_the_order_of_its_paths(folder, tmp_path, monkeypatch):
+    names = ["a/b/c.png", "a/b.png", "a b/a.png", "a-b.png", "a.png", "b.JPG"]
+    for name in reversed(names):
+        saved(tmp_path / "here", PIXELS, name)
+    monkeypatch.chdir(tmp_path / "here")
+    assert photos.find(Path(folder)) == sorted(Path(folder, name) for name in names)
+    data = of_photos(Path(folder), RGB)
+    assert (data.labels, len(data.whole())) == (tuple(names), len(names))
 
 
 def test_linked_folders_are_read_once_and_what_is_passed_over_is_said(tmp_path, caplog):
