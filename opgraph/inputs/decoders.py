@@ -52,7 +52,7 @@ def decode_all(
     try:
         if processes:
             placed = _with_rows(files, frame, max_files, max(batch_size, max_files, 1))
-            yield from in_order(threads, lambda each: processes.decode(frame, *each), placed, ahead)
+            yield from in_order(threads, lambda each: processes.decode(*each, frame), placed, ahead)
         else:
             parts = chunks(files, max_files, CHUNK_FILE_BYTES)
             yield from in_order(threads, lambda chunk: decode_each(chunk, frame), parts, ahead)
@@ -121,13 +121,13 @@ class _Processes:
         self._started: dict[int, Worker] = {}
         self._killed = False
 
-    def decode(self, frame: Frame, files: Sequence[str], out: np.ndarray) -> list[Photo | UnreadablePhoto]:
+    def decode(self, files: Sequence[str], out: np.ndarray, frame: Frame) -> list[Photo | UnreadablePhoto]:
         if (thread := threading.get_ident()) not in self._started:
             self._started[thread] = Worker(max(CHUNK_PIXEL_BYTES, frame.nbytes))
         if self._killed:
             return []
         try:
-            return self._started[thread].decode(files, frame, out)
+            return self._started[thread].decode(files, out, frame)
         except (EOFError, ConnectionError):
             message = (
                 f"a process that decodes photos ended with status {self._started[thread].process.wait()}"

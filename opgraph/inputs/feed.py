@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -92,12 +91,7 @@ class Feed:
         recycler = Recycler()
 
         def joined(name: str, rows: list[np.ndarray]) -> np.ndarray:
-            if not self.data[name].photos:
-                return np.concatenate(rows)
-            shape, owner = (len(rows), *rows[0].shape[1:]), np.asarray(rows[0].base)
-            if len(rows) > 1 and all(row.base is owner for row in rows) and owner.size == math.prod(shape):
-                return owner.reshape(shape)  # they were decoded into one array, and are the whole of it
-            return np.concatenate(rows, out=recycler.empty(shape))
+            return recycler.joined(rows) if self.data[name].photos else np.concatenate(rows)
 
         with closing(self._samples(size)) as samples:
             while batch := list(itertools.islice(samples, size)):

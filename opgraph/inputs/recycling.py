@@ -25,3 +25,10 @@ class Recycler:
         array = np.frombuffer(memory.data, np.uint8, size)  # through a memoryview, it is its views' base
         weakref.finalize(array, self._free.append, memory).atexit = False
         return array.reshape(shape)
+
+    def joined(self, rows: list[np.ndarray]) -> np.ndarray:
+        """Batches of one, as one batch. Views that fill an array must be in its order, and are not copied."""
+        shape, owner = (len(rows), *rows[0].shape[1:]), np.asarray(rows[0].base)
+        if len(rows) > 1 and all(row.base is owner for row in rows) and owner.size == math.prod(shape):
+            return owner.reshape(shape)
+        return np.concatenate(rows, out=self.empty(shape))

@@ -54,7 +54,7 @@ class Worker:
                 start_new_session=True,
             )
 
-    def decode(self, files: Sequence[str], frame: Frame, out: np.ndarray) -> list[Photo | UnreadablePhoto]:
+    def decode(self, files: Sequence[str], out: np.ndarray, frame: Frame) -> list[Photo | UnreadablePhoto]:
         """Sends a request, and waits for its answer."""
         self.channel.sendall(request(files, frame))
         with self.channel.makefile("rb") as stream:
