@@ -7,7 +7,7 @@ import signal
 from contextlib import ExitStack
 
 import pytest
-from servers import PATIENCE, answer, serving, tensor, write_graph
+from servers import PATIENCE, answer, head, serving, tensor, write_graph
 
 from runtime.serve.connection import Connection
 
@@ -114,14 +114,15 @@ def test_the_queues_bytes_count_bodies_and_outputs(server):
 
 def test_endless_headers_are_refused(server):
     with server.connect() as connection:
-        connection.sendall(b"GET /v2 HTTP/1.1\r\nCookie: ".ljust(2**16 + 1, b"x"))
-        assert answer(connection)[0] == 400
+        connection.sendall(head("GET", "/v2", "Cookie: ").rstrip().ljust(2**16 + 1, b"x"))
+        status, text = answer(connection)
+        assert status == 400 and "headers are larger than 65536 bytes" in text
 
 
 def test_pipelined_requests_are_answered_in_turn(server):
     with server.connect() as connection:
-        last = b"GET /v2/health/ready HTTP/1.1\r\nConnection: close\r\n\r\n"
-        connection.sendall(b"GET /v2/health/live HTTP/1.1\r\n\r\n" * 2 + last)
+        last = head("GET", "/v2/health/ready", "Connection: close\r\n")
+        connection.sendall(head("GET", "/v2/health/live") * 2 + last)
         answers = b"".join(iter(lambda: connection.recv(4096), b""))
     assert re.findall(rb'{"(\w+)":true}', answers) == [b"live", b"live", b"ready"]
 

@@ -46,7 +46,7 @@ class Served:
         body = json.dumps(body).encode() if isinstance(body, dict) else body
         size = "" if "chunked" in more else f"Content-Length: {length or len(body)}\r\n"
         connection = self.connect()
-        connection.sendall(f"POST /v2/models/{model}/infer HTTP/1.1\r\n{size}{more}\r\n".encode() + body)
+        connection.sendall(head("POST", f"/v2/models/{model}/infer", size + more) + body)
         return connection
 
     def connect(self):
@@ -77,6 +77,11 @@ def serving(*arguments):
                 assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 0)
         finally:
             process.kill()
+
+
+def head(method, path, headers=""):
+    """A request up to its body, with the Host header that HTTP/1.1 requires."""
+    return f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\n{headers}\r\n".encode()
 
 
 def answer(connection):
