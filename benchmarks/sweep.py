@@ -1,6 +1,6 @@
 """Times a few hundred ordinary int8 layers, and prints the worst against their rooflines. Needs a GPU.
 
-    python benchmarks/sweep.py [REGEX] [--worst 40]
+    python benchmarks/sweep.py [REGEX] [--worst 40] [--rare]
 
 Each layer is a graph of its own, at a batch that gives it a roofline of about 50 µs, so that it fills the
 card. That roofline is at the card's rated peaks, with its input read once and its output
@@ -22,7 +22,7 @@ from functools import partial
 import contest
 import numpy as np
 from quantized import random_inputs
-from sweep_layers import Layer, layers
+from sweep_layers import Layer, layers, rare_layers
 
 import opgraph
 import runtime
@@ -99,9 +99,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("regex", nargs="?", default="", help="of the layers to time, such as grouped|pool")
     parser.add_argument("--worst", type=int, default=40, metavar="N", help="how many layers to list")
+    parser.add_argument("--rare", action="store_true", help="time layers that few networks have instead")
     contest.add_engine_options(parser)
     args = parser.parse_args()
-    if not (chosen := [layer for layer in layers() if re.search(args.regex, str(layer))]):
+    offered = rare_layers() if args.rare else layers()
+    if not (chosen := [layer for layer in offered if re.search(args.regex, str(layer))]):
         raise SystemExit(f"no layer matches {args.regex}")
     peaks = timing.peaks(engine := runtime.Engine(opgraph.parse(TRIVIAL), "cuda"))
     spawn = multiprocessing.get_context("spawn")

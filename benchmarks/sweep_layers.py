@@ -142,3 +142,21 @@ def _between_convs() -> Iterator[Layer]:
 
 def layers() -> list[Layer]:
     return [*_convs(), *_stems(), *_between_convs()]
+
+
+def rare_layers() -> list[Layer]:
+    """Layers that few networks have, each as in the network that it names."""
+    upscaling = _weights("w", (56, 1, 9, 9), 1, 56 * 9)
+    upscaling += f"y = conv_transpose(x, w, stride=3, pad=4, output_pad=2) |> bias(w_b) |> {ROUNDED}"
+    filters = "samples = requantize(x, 0.02, 0)\n" + _conv(1, 80, (251,), x="samples", pad=0)
+    return [
+        Layer("transposed", "9×9/3 to 1 (FSRCNN)", (56, 128, 128), upscaling),
+        Layer("dense", "9×9 to 3 (style transfer)", (32, 224, 224), _conv(32, 3, (9, 9))),
+        Layer("1-D", "128 in groups of 48 (wav2vec 2.0)", (768, 500), _conv(768, 768, (128,), groups=16)),
+        Layer("stem", "251 to 80 (SincNet)", (1, 3200), filters, "f32"),
+        Layer("depthwise", "31×31 (RepLKNet)", (128, 56, 56), _conv(128, 128, (31, 31), groups=128)),
+        *(
+            Layer("depthwise", "3×3×3 (X3D)", (c, 16, side, side), _conv(c, c, (3, 3, 3), groups=c))
+            for c, side in ((54, 56), (216, 14))
+        ),
+    ]
