@@ -58,6 +58,12 @@ def _conv(inputs: int, outputs: int, window: tuple[int, ...], **given: int | str
     return f"{weights}{y} = conv({x}, w_{y}, {attributes}) |> bias(w_{y}_b) |> {act} |> {ROUNDED}\n"
 
 
+def _transposed(inputs: int, outputs: int, taps: int, stride: int, pad: int, output_pad: int) -> str:
+    weights = _weights("w", (inputs, outputs, taps, taps), outputs, inputs * taps**2 // stride**2)
+    attributes = f"stride={stride}, pad={pad}, output_pad={output_pad}"
+    return f"{weights}y = conv_transpose(x, w, {attributes}) |> bias(w_b) |> {ROUNDED}"
+
+
 def _convs() -> Iterator[Layer]:
     for (c, side), (taps, stride) in product(STAGES, ((1, 1), (3, 1), (3, 2), (5, 1))):
         body = _conv(c, c * stride, (taps, taps), stride=stride, act="silu")
@@ -87,8 +93,7 @@ def _convs() -> Iterator[Layer]:
     for c, taps, stride in product((64, 512), (3, 9), (1, 2)):
         yield Layer("1-D", f"{taps}/{stride}", (c, 2000), _conv(c, c, (taps,), stride=stride))
     for (c, side), (taps, pad, more) in product(STAGES[1:], ((2, 0, 0), (3, 1, 1), (4, 1, 0))):
-        body = _weights("w", (c, c // 2, taps, taps), c // 2, c * taps * taps // 4)
-        body += f"y = conv_transpose(x, w, stride=2, pad={pad}, output_pad={more}) |> bias(w_b) |> {ROUNDED}"
+        body = _transposed(c, c // 2, taps, stride=2, pad=pad, output_pad=more)
         yield Layer("transposed", f"{taps}×{taps}/2", (c, side, side), body)
 
 
@@ -146,8 +151,7 @@ def layers() -> list[Layer]:
 
 def rare_layers() -> list[Layer]:
     """Layers that few networks have, each as in the network that it names."""
-    upscaling = _weights("w", (56, 1, 9, 9), 1, 56 * 9)
-    upscaling += f"y = conv_transpose(x, w, stride=3, pad=4, output_pad=2) |> bias(w_b) |> {ROUNDED}"
+    upscaling = _transposed(56, 1, 9, stride=3, pad=4, output_pad=2)
     filters = "samples = requantize(x, 0.02, 0)\n" + _conv(1, 80, (251,), x="samples", pad=0)
     return [
         Layer("transposed", "9×9/3 to 1 (FSRCNN)", (56, 128, 128), upscaling),
