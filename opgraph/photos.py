@@ -64,7 +64,7 @@ def read_folder(
 def _readable(
     files: Sequence[Path], frame: photos.Frame, decode: Decode
 ) -> Generator[tuple[Path, Photo], None, None]:
-    with closing(decode(files, frame)) as decoded:
+    with closing(decode(files, frame, 1)) as decoded:
         for file, photo in zip(files, decoded, strict=True):
             if isinstance(photo, photos.UnreadablePhoto):
                 photos.pass_over(photo)

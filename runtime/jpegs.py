@@ -44,8 +44,9 @@ def decoder_named(name: str, device: str = "auto") -> Decode:
 
 
 def _decode_all(
-    library: Any, device: int, files: Sequence[Path], frame: Frame
+    library: Any, device: int, files: Sequence[str | Path], frame: Frame, _batch_size: int
 ) -> Generator[Photo | UnreadablePhoto, None, None]:
+    """Its chunks have the size that suits the GPU, whatever the reader's batch."""
     own = threading.local()
 
     def decode(chunk: list[str]) -> list[Photo | UnreadablePhoto]:
@@ -58,7 +59,7 @@ def _decode_all(
                 found = own.decoder.decode(chunk)
         except RuntimeError as error:
             raise Error(f"nvImageCodec failed: {error}", hint="decode on the CPU instead") from None
-        others = [Path(file) for index, file in enumerate(chunk) if index not in found]
+        others = [file for index, file in enumerate(chunk) if index not in found]
         with closing(decoders.decode_all(others, frame)) as rest:
             return [found.get(index) or next(rest) for index in range(len(chunk))]
 

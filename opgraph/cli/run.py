@@ -59,9 +59,10 @@ def run(
     Photos go in batches of the graph's batch size, which --dim sets.
     """
     from opgraph.files.arrays import write_arrays
+    from opgraph.inputs.decoders import decode_all
     from opgraph.inputs.feed import open_feed
 
-    decode = _gpu_decoder(options["device"]) if decoder == "gpu" else None
+    decode = _gpu_decoder(options["device"]) if decoder == "gpu" else decode_all
     plan = source.load("always" if random else "never", seed).plan
     if output:
         read = [weights_file(plan.graph, source.weights), *data_paths(given)]

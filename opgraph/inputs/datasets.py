@@ -44,8 +44,7 @@ def of_array(array: np.ndarray) -> Data:
     return Data(array.shape, lambda: array, rows, unnamed=array.dtype == UNNAMED)
 
 
-def of_photos(path: Path, frame: Frame, decode: Decode | None = None) -> Data:
-    """`decode` takes the place of Pillow."""
+def of_photos(path: Path, frame: Frame, decode: Decode = decode_all) -> Data:
     if path.is_dir():
         labels, prefix = tuple(photos_under(path)), os.path.join(*path.parts, "")
     else:
@@ -57,8 +56,7 @@ def of_photos(path: Path, frame: Frame, decode: Decode | None = None) -> Data:
             yield np.stack([read(file, frame) for file in files[first : first + size]])
 
     def decoded(indices: Sequence[int], batch_size: int) -> Generator[Photo | UnreadablePhoto, None, None]:
-        chosen = [files[index] for index in indices]
-        return decode([*map(Path, chosen)], frame) if decode else decode_all(chosen, frame, batch_size)
+        return decode([files[index] for index in indices], frame, batch_size)
 
     return Data((len(files), *frame.shape), lambda: next(rows(len(files))), rows, labels, decoded)
 

@@ -28,7 +28,10 @@ CHUNK_PIXEL_BYTES = 4 << 20
 CHUNK_FILE_BYTES = 2 << 20  # so that large photos are shared out evenly, and Ctrl-C need not wait for many
 CHUNKS_AHEAD = 2  # for each core
 
-Decode: TypeAlias = Callable[[Sequence[Path], Frame], Generator[Photo | UnreadablePhoto, None, None]]
+# From files, their frame and the reader's batch size, as `decode_all`.
+Decode: TypeAlias = Callable[
+    [Sequence[str | Path], Frame, int], Generator[Photo | UnreadablePhoto, None, None]
+]
 Chunk = TypeVar("Chunk")
 
 

@@ -14,7 +14,7 @@ from opgraph.files.arrays import UNNAMED, as_f8, check_unnamed
 from opgraph.inputs import datasets, photos
 from opgraph.inputs.arguments import arrays_in, named_path
 from opgraph.inputs.datasets import Data
-from opgraph.inputs.decoders import Decode
+from opgraph.inputs.decoders import Decode, decode_all
 from opgraph.inputs.photos import Photo, Placement, UnreadablePhoto
 from opgraph.inputs.random import random_input
 from opgraph.inputs.recycling import Recycler
@@ -168,7 +168,7 @@ def open_feed(
     option: str = "--input",
     *,
     samples: bool = False,
-    decode: Decode | None = None,
+    decode: Decode = decode_all,
 ) -> Feed:
     """`given` holds `[NAME=]PATH`s. With a `seed`, inputs that are left out get random values.
 
@@ -231,7 +231,7 @@ def _batched(shapes: Mapping[str, tuple[Size, ...]], data: Mapping[str, Data], f
     return tuple(name for name in alike if data[name].shape[:1] == (count,))
 
 
-def _opened(plan: Plan, argument: str, option: str, decode: Decode | None) -> dict[str, Data]:
+def _opened(plan: Plan, argument: str, option: str, decode: Decode) -> dict[str, Data]:
     inputs = [port.name for port in plan.inputs]
     name, path = named_path(inputs, argument)
     if not photos.names_photos(path) and (found := arrays_in(inputs, name, path)):

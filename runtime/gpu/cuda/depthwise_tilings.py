@@ -187,8 +187,8 @@ class Tiling:
 
     @cached_property
     def blocks(self) -> int:
-        shape, (height, width) = self.shape, self.share
-        places = ceil_div(shape.down.outputs, height) * ceil_div(shape.across.outputs, width)
+        shape = self.shape
+        places = self.counts_down[1] * ceil_div(shape.across.outputs, self.share[1])
         return ceil_div(shape.batch, self.images) * places * ceil_div(shape.channels, self.width)
 
     @property
