@@ -28,6 +28,9 @@ constexpr int BLOCK_BYTES = WIDTH * DEPTH, BLOCKS = SLICES * TAPS;  // weights f
 constexpr int COLUMN_TILES = (FILTERS + SPAN - 1) / SPAN;
 constexpr bool STAGE_HAS_WEIGHTS = !RESIDENT && !WEIGHT_STAGES;
 constexpr int PROLOGUE_RUN = 8;
+// Unrolled, a large window would take minutes to assemble, above all where each tap waits for its weights.
+constexpr bool IS_LONG = WEIGHT_STAGES ? TAPS_A_STAGE > 25 : TAPS_A_STAGE * SLABS * DEPTH / 32 > 512;
+constexpr int UNROLLED_TAPS = !IS_LONG ? TAPS_A_STAGE : WEIGHT_STAGES ? 1 : 8;
 
 struct Shared {
     struct alignas(1024) Stage {
@@ -225,7 +228,8 @@ DEVICE void consume(const Args& args, Shared& shared, int team, int group, int f
                 fence_proxy_async();
                 sync_warpgroups(2 + team * GROUPS + group, 1);
             }
-            UNROLL for (int tap = 0; tap < TAPS_A_STAGE; tap++) {
+#pragma unroll UNROLLED_TAPS
+            for (int tap = 0; tap < TAPS_A_STAGE; tap++) {
                 if (WEIGHT_STAGES) shared.weights_full[weight_ring.stage].wait(weight_ring.parity);
                 if (WEIGHT_STAGES || tap == 0) wgmma_fence();
                 const int slot = WEIGHT_STAGES ? weight_ring.stage : tap;
