@@ -66,7 +66,7 @@ DEVICE u32 weight_bits(float rounded) {
 // What is taken off a row's scores. With no key they all stay -inf.
 DEVICE float shift_of(float largest) { return largest == minus_infinity() ? 0.f : largest; }
 
-// What multiplies a row's sums. They are 0 if it has no key, and any other has a total of 1 or more.
+// What multiplies a row's sums. They are 0 if it has no key, and any other has a total from 1 to 2^32.
 DEVICE float inverse_of(float total, float largest) {
-    return largest < -minus_infinity() ? 1.f / max_or_nan(total, 1.f) : __uint_as_float(0x7fc00000);
+    return largest < -minus_infinity() ? op_reciprocal(max_or_nan(total, 1.f)) : __uint_as_float(0x7fc00000);
 }

@@ -144,6 +144,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_i8(const
         if constexpr (ADDITIVE) with_added_mask(walk, scales.get<float>(0), sums, largest);
         else if constexpr (KEEPS_SCORES) keeping_scores(walk, scales.get<float>(1), sums);
         else in_two_sweeps(walk, scales.get<float>(1), sums);
-        sums.finish(walk, next(), largest);
+        const Index first = next();
+        sums.invert_totals(largest);
+        sums.finish(walk, first);
     });
 }

@@ -49,23 +49,25 @@ template <int TILES> struct Weights {
 struct Sums {
     int high[8 * UNITS], low[8 * UNITS];
     u32 totals[2];
+    float inverses[2];
 
     // Leaves the whole sums in `low`, as `finish` expects with KEEPS_SCORES. i32 holds them for up to 256 keys.
     DEVICE void fold() { UNROLL for (int n = 0; n < 8 * UNITS; n++) low[n] += 256 * high[n]; }
 
-    DEVICE void finish(const Walk& walk, Index first, const float (&largest)[2]) const {
-        float inverses[2];
+    DEVICE void invert_totals(const float (&largest)[2] = {0, 0}) {
         UNROLL for (int half = 0; half < 2; half++)
             inverses[half] = inverse_of(over_query(totals[half], [](u32 a, u32 b) { return a + b; }), largest[half]);
-        if constexpr (KEEPS_SCORES) store(walk, first, inverses, [](int, int whole) { return (float)whole; });
-        // Up to 512 keys f32 holds both sums, so one fma rounds as the slow conversion does.
-        else if (MOST_KEYS <= 512 || walk.keys <= 512)
-            store(walk, first, inverses, [](int a, int b) { return fmaf(a, 256.f, b); });
-        else store(walk, first, inverses, [](int a, int b) { return (float)(256ll * a + b); });
     }
 
-    template <class Joined>
-    DEVICE void store(const Walk& walk, Index first, const float (&inverses)[2], Joined joined) const {
+    // After `invert_totals`.
+    DEVICE void finish(const Walk& walk, Index first) const {
+        if constexpr (KEEPS_SCORES) store(walk, first, [](int, int whole) { return (float)whole; });
+        // Up to 512 keys f32 holds both sums, so one fma rounds as the slow conversion does.
+        else if (MOST_KEYS <= 512 || walk.keys <= 512) store(walk, first, [](int a, int b) { return fmaf(a, 256.f, b); });
+        else store(walk, first, [](int a, int b) { return (float)(256ll * a + b); });
+    }
+
+    template <class Joined> DEVICE void store(const Walk& walk, Index first, Joined joined) const {
         UNROLL for (int start = 0; start < 4 * UNITS; start += RUN) {
             float s[2][RUN];
             UNROLL for (int n = 0; n < 2 * RUN; n++) {

@@ -21,20 +21,32 @@ DEVICE void transpose_values(u8 (*rows)[V_PITCH]) {
     });
 }
 
-template <int N> DEVICE void start_scores(const Walk& walk, int key, int (&scores)[N]) {
-    const u64 k = unswizzled(shared_address(walk.shared.k), K_UNIT_PITCH);
-    UNROLL for (int slice = 0; slice < SLICES; slice++)
-        wgmma(scores, walk.q[slice], advanced(k, 16 * key + 2 * slice * K_UNIT_PITCH), slice);
-}
+// The descriptors of a step's k and v.
+struct Operands {
+    u64 k, v;
 
-DEVICE u64 values(const Walk& walk, int step) {
-    return advanced(unswizzled(shared_address(walk.shared.v), 256 * UNITS), 32 * V_PITCH * step);
-}
+    static DEVICE Operands of(const Shared& shared) {
+        return {unswizzled(shared_address(shared.k), K_UNIT_PITCH), unswizzled(shared_address(shared.v), 256 * UNITS)};
+    }
 
-template <class... Results> DEVICE void finish_products(Results&... results) {
-    wgmma_commit();
+    DEVICE Operands after(int steps) const { return {advanced(k, 16 * 32 * steps), advanced(v, 32 * V_PITCH * steps)}; }
+
+    template <int N> DEVICE void start_scores(const Walk& walk, int (&scores)[N]) const {
+        UNROLL for (int slice = 0; slice < SLICES; slice++)
+            wgmma(scores, walk.q[slice], advanced(k, 2 * slice * K_UNIT_PITCH), slice);
+    }
+};
+
+template <class... Results> DEVICE void await_products(Results&... results) {
     wgmma_wait<0>();
     (pin(results), ...);
+}
+
+template <int N> DEVICE void score(const Walk& walk, Operands at, int (&scores)[N]) {
+    wgmma_fence();
+    at.start_scores(walk, scores);
+    wgmma_commit();
+    await_products(scores);
 }
 
 // Which steps hold keys: `whole` with none hidden come first, and there is none after `used`.
@@ -61,9 +73,6 @@ template <bool PARTIAL, int N> DEVICE bool hide(const Walk& walk, int step, int 
 }
 
 template <bool PARTIAL, int N> DEVICE void find_largest(const Walk& walk, int step, int (&scores)[N], int (&top)[2]) {
-    wgmma_fence();
-    start_scores(walk, 32 * step, scores);
-    finish_products(scores);
     UNROLL for (int first = 0; first < N; first += 16) {
         if (!hide<PARTIAL>(walk, step + first / 16, scores, first)) continue;
         UNROLL for (int n = 0; n < 16; n++) top[n % 4 / 2] = max(top[n % 4 / 2], scores[first + n]);
@@ -85,49 +94,58 @@ struct Weigher {
     }
 };
 
-template <bool PARTIAL> DEVICE void in_one_sweep(const Walk& walk, float rate, Sums& sums) {
-    constexpr int COUNT = KEEPS_SCORES ? STEPS : 1;
-    int scores[16 * COUNT], top[2] = {HIDDEN, HIDDEN};
+// It calls `release` once it has no more use for q, so that the next tile's arrives meanwhile.
+template <bool PARTIAL, class Release>
+DEVICE void in_one_sweep(const Walk& walk, float rate, Sums& sums, Release release) {
+    const Operands at = Operands::of(walk.shared);
+    int scores[16 * STEPS], top[2] = {HIDDEN, HIDDEN};
+    score(walk, at, scores);
+    release();
     find_largest<PARTIAL>(walk, 0, scores, top);
     const Weigher weigher(rate, top);
-    Weights<4> weights[COUNT];
-    UNROLL for (int step = 0; step < COUNT; step++) {
+    Weights<4> weights[STEPS];
+    UNROLL for (int step = 0; step < STEPS; step++) {
         if (!PARTIAL || walk.visible_in(0, step)) weigher.weigh(scores, 16 * step, weights[step], sums);
         else weights[step] = {};
     }
     // The high bytes' sums, times 256, are where the low ones' start. That takes half the registers.
     UNROLL for (int high = 1; high >= 0; high--) {
         wgmma_fence();
-        UNROLL for (int step = 0; step < COUNT; step++)
-            wgmma_u8(sums.low, high ? weights[step].high : weights[step].low, values(walk, step), step || !high);
-        finish_products(sums.low);
+        UNROLL for (int step = 0; step < STEPS; step++)
+            wgmma_u8(sums.low, high ? weights[step].high : weights[step].low, at.after(step).v, step || !high);
+        wgmma_commit();
+        if (high) sums.invert_totals();
+        await_products(sums.low);
         UNROLL for (int n = 0; n < 8 * UNITS * high; n++) sums.low[n] *= 256;
     }
 }
 
-// Weighs a step, whose products then go with the scores of the next.
-template <bool PARTIAL>
-DEVICE void add_step(const Walk& walk, const Weigher& weigher, int step, int (&scores)[16], Sums& sums) {
+// Weighs a step, whose products then go with the scores of the next. The FIRST sets the sums.
+template <bool PARTIAL, bool FIRST = false>
+DEVICE void add_step(const Walk& walk, const Weigher& weigher, int step, Operands& at, int (&scores)[16], Sums& sums) {
     Weights<4> weights = {};
     if (hide<PARTIAL>(walk, step, scores, 0)) weigher.weigh(scores, 0, weights, sums);
     wgmma_fence();
-    start_scores(walk, 32 * (step + 1), scores);
-    wgmma_u8(sums.high, weights.high, values(walk, step), true);
-    wgmma_u8(sums.low, weights.low, values(walk, step), true);
-    finish_products(scores, sums.high, sums.low);
+    at.after(1).start_scores(walk, scores);
+    wgmma_u8(sums.high, weights.high, at.v, !FIRST);
+    wgmma_u8(sums.low, weights.low, at.v, !FIRST);
+    wgmma_commit();
+    at = at.after(1);
+    await_products(scores, sums.high, sums.low);
 }
 
 DEVICE void in_two_sweeps(const Walk& walk, Extent extent, float rate, Sums& sums) {
+    Operands at = Operands::of(walk.shared);
     int top[2] = {HIDDEN, HIDDEN}, step = 0, many[64], scores[16];
-    _Pragma("unroll 1") for (; step + 4 <= extent.whole; step += 4) find_largest<false>(walk, step, many, top);
-    _Pragma("unroll 1") for (; step < extent.used; step += 4) find_largest<true>(walk, step, many, top);
+    _Pragma("unroll 1") for (; step + 4 <= extent.whole; step += 4)
+        score(walk, at.after(step), many), find_largest<false>(walk, step, many, top);
+    _Pragma("unroll 1") for (; step < extent.used; step += 4)
+        score(walk, at.after(step), many), find_largest<true>(walk, step, many, top);
     const Weigher weigher(rate, top);
-    UNROLL for (int n = 0; n < 8 * UNITS; n++) sums.high[n] = sums.low[n] = 0;
-    wgmma_fence();
-    start_scores(walk, 0, scores);
-    finish_products(scores);
-    _Pragma("unroll 1") for (step = 0; step < extent.whole; step++) add_step<false>(walk, weigher, step, scores, sums);
-    _Pragma("unroll 1") for (; step < extent.used; step++) add_step<true>(walk, weigher, step, scores, sums);
+    score(walk, at, scores);
+    add_step<true, true>(walk, weigher, 0, at, scores, sums);
+    _Pragma("unroll 1") for (step = 1; step < extent.whole; step++) add_step<false>(walk, weigher, step, at, scores, sums);
+    _Pragma("unroll 1") for (; step < extent.used; step++) add_step<true>(walk, weigher, step, at, scores, sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) hopper_attention(const __grid_constant__ Args args) {
@@ -137,10 +155,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) hopper_attention(c
     walk.run([](auto rows) { transpose_values(rows); }, [&](auto next) {
         Sums sums;
         sums.totals[0] = sums.totals[1] = 0;
+        Index first;
+        const auto release = [&] { first = next(); };
         const Extent extent(walk);
-        if constexpr (!KEEPS_SCORES) in_two_sweeps(walk, extent, rate, sums);
-        else if (extent.whole == STEPS) in_one_sweep<false>(walk, rate, sums);
-        else in_one_sweep<true>(walk, rate, sums);
-        sums.finish(walk, next(), {0, 0});
+        if constexpr (!KEEPS_SCORES) in_two_sweeps(walk, extent, rate, sums), release(), sums.invert_totals();
+        else if (extent.whole == STEPS) in_one_sweep<false>(walk, rate, sums, release);
+        else in_one_sweep<true>(walk, rate, sums, release);
+        sums.finish(walk, first);
     });
 }
