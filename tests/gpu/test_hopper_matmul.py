@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from judge import F8_SUM
-from matmul_cases import CASES, block_scales, floats, quantizing, residual
+from matmul_cases import CASES, STASHING, block_scales, floats, quantizing, residual
 from networks import assert_like_the_cpu, compiled, inputs_for
 
 import opgraph
@@ -70,6 +70,27 @@ def test_a_tiling_gives_the_cpus_result(name, monkeypatch):
     outputs = engine(inputs)
     assert len(np.unique(outputs["y"])) > 30
     assert_like_the_cpu(plan, inputs, outputs, 2e-2 if name == "f8" else 1e-3)
+
+
+@pytest.mark.parametrize("name", STASHING)
+def test_a_stashed_residual_gives_the_cpus_result(name, monkeypatch):
+    from runtime.gpu.cuda import matmul_tilings
+    from runtime.gpu.device import driver
+
+    if driver.current_target().capability != 90:
+        pytest.skip("it needs a Hopper GPU")
+    target, ranked = replace(driver.current_target(), multiprocessors=4), matmul_tilings.ranked
+    body, is_of_the_kind = STASHING[name]
+    monkeypatch.setattr(driver, "current_target", lambda: target)
+
+    def first_of_the_kind(matmul, target):
+        return [next(each for each in ranked(matmul, target) if each.stashed and is_of_the_kind(each))]
+
+    monkeypatch.setattr(matmul_tilings, "ranked", first_of_the_kind)
+    plan = compiled(f"opgraph 1\ngraph g() {{\n{body}\n}}")
+    inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
+    assert "stashed" in engine.explain()[0].kernel
+    assert_like_the_cpu(plan, inputs, engine(inputs), 1e-3)
 
 
 def test_a_long_f8_sum_of_one_sign_stays_within_its_tolerance():

@@ -30,6 +30,22 @@ def test_a_quantized_product_never_stores_its_floats():
     assert product.result.buffer not in buffers
 
 
+@pytest.mark.parametrize(
+    ("body", "is_stashed"),
+    [
+        (matmul_cases.residual("256, 128", 768, 768), True),
+        (matmul_cases.normed_residual("256, 128", 768, 768), True),
+        (matmul_cases.residual("1, 128", 768, 768), False),
+        (matmul_cases.residual("256, 128", 768, 762), False),
+    ],
+    ids=["a residual", "with values by row", "one tile for each block", "rows that end inside a run"],
+)
+def test_which_residuals_are_stashed(body, is_stashed):
+    first = candidates(steps_of(body))[0]
+    assert ("stashed" in first.name) == is_stashed
+    assert first.launches[-1].build_code(Target())
+
+
 def test_a_product_with_block_scales_joins_no_span_after_it():
     body = matmul_cases.block_scales("4, 197", 256, 64) + "\noutput z = relu(y) |> softmax |> relu"
     tasks = tasks_of(steps_of(body), Target(), ("cuda", "cudnn"))

@@ -20,6 +20,16 @@ def residual(rows, k, n, dtype="f16"):
     output y = linear(x, w) |> bias(b, axis=-1) |> add(r) |> cast({dtype})"""
 
 
+def normed_residual(rows, k, n):
+    """Beside the residual it has two values for each row, as where a norm's result is made again."""
+    return f"""input x: i8[{rows}, {k}](scale=0.02)
+    input r: f16[{rows}, {n}]
+    input mean: f32[{rows}, 1]
+    input gain: f32[{rows}, 1]
+    {int8_weights(k, n)}
+    output y = linear(x, w) |> bias(b, axis=-1) |> add((r - mean) * gain) |> cast(f16)"""
+
+
 def block_scales(rows, k, n, block=128, dtype="f16"):
     return f"""input x: i8[{rows}, {k}](scale=1)
     input scales: f32[{rows}, {(k + block - 1) // block}]
@@ -72,4 +82,15 @@ CASES = {
     "f8": floats("2, 650", 300, 256, "f8", GELU_TO_F8),
     "patches of bytes": patches(9, 170, 180, 14, 120),
     "patches of planes": patches(9, 192, 208, 16, 128, "f32", ""),
+}
+# Each with the kind of tiling that is to stash its residual.
+STASHING = {
+    "in turns": (residual("3, 431", 200, 200), lambda tiling: tiling.teams == 3 and tiling.resident),
+    "values by row": (normed_residual("3, 431", 300, 264), lambda tiling: tiling.slabs == tiling.teams == 2),
+    "f32": (residual("1300", 128, 100, "f32"), lambda tiling: tiling.groups == 2),
+    "block scales": (block_scales("3, 431", 1000, 248, 256), lambda tiling: tiling.groups == 3),
+    "f8 in a cluster": (
+        floats("1300", 1536, 128, "f8", "|> add(r) |> cast(f16)"),
+        lambda tiling: (tiling.width, tiling.groups, tiling.parts, tiling.stacked) == (128, 2, 2, 2),
+    ),
 }

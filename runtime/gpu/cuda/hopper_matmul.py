@@ -124,7 +124,14 @@ def _described(problem: Problem, quantized: Quantized | None) -> Matmul:
         instructions=instruction_count(problem.step.formula)
         + len(problem.operands)
         + (5 if quantized else 2),
+        stashable=len(residuals) == 1 and not quantized and _is_in_runs_like(residuals[0], problem.result),
     )
+
+
+def _is_in_runs_like(residual: View, result: View) -> bool:
+    """Whether each of its runs is 16 aligned bytes, where the result's are."""
+    is_whole = residual.shape[-1] * residual.itemsize % 16 == 0 and residual.itemsize == result.itemsize
+    return is_whole and residual.strides[-1] == 1 and residual.alignment(residual.rank - 1) >= 16
 
 
 def _as_matrix(view: View, staging: list[Launch], align: int) -> View:
@@ -206,6 +213,7 @@ def _describe_tiling(source: KernelSource, matmul: Matmul, tiling: Tiling) -> No
         RELAY=tiling.relay,
         RESTART=tilings.restart(tiling),
         STAGES=tiling.stages,
+        STASHED=tiling.stashed,
         PARTS=tiling.parts,
         CUTS=tilings.cuts(matmul, tiling),
         UNROLLED=tilings.unrolled(matmul, tiling),

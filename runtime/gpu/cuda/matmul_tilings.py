@@ -35,6 +35,7 @@ WGMMA_LATENCY = 140
 TILE_LATENCY = 160
 EXCHANGE_LATENCY = 450  # of peaks, in a cluster
 CONTENTION = 0.7  # the share of the epilogue's time that is lost even where it overlaps products
+STASH_GAIN = 0.05  # of the whole time
 START = 2200
 SHARPNESS = 4  # of the norm that stands for the largest of several limits
 
@@ -54,6 +55,7 @@ class Matmul:
     varying_bytes: int  # likewise, of those that vary both ways
     row_values: int  # the operands that vary by row alone
     instructions: int  # for each result
+    stashable: bool  # whether it has one residual, in runs like the result's
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Tiling:
     resident: bool
     abreast: int = 1
     stacked: int = 1
+    stashed: bool = False
     stages: int = 0
     shared: int = 0
     down: int = 0  # how many blocks, or pairs that share weights, divide the rows
@@ -86,6 +89,7 @@ class Tiling:
         words = [f"{self.height}x{self.width}x{self.depth}", f"{self.teams}x{self.groups} warpgroups"]
         words += [f"{self.parts} partial sums"] * (self.parts > 1)
         words += ["resident" if self.resident else "streamed"]
+        words += ["stashed"] * self.stashed
         words += [f"{self.abreast} share rows"] * (self.abreast > 1)
         return ", ".join(words + [f"{self.stacked} share weights"] * (self.stacked > 1))
 
@@ -147,6 +151,8 @@ def is_staggered(matmul: Matmul, tiling: Tiling) -> bool:
 def early_runs(matmul: Matmul, tiling: Tiling) -> int:
     """How many of a row's runs of a residual are loaded before the products, rather than after them."""
     runs, spare = tiling.width // (4 * run(matmul, tiling)), _spare_registers(matmul, tiling, early=1)
+    if tiling.stashed:
+        return 0
     if tiling.parts:
         return runs if spare >= SPARE_REGISTERS // 2 else 0
     return runs if spare >= 0 else ceil_div(runs, 2)
@@ -169,9 +175,21 @@ def _spare_registers(matmul: Matmul, tiling: Tiling, *, early: float) -> int:
 @functools.lru_cache(maxsize=256)
 def ranked(matmul: Matmul, target: Target) -> list[Tiling]:
     """Every tiling that fits, the likely fastest first."""
-    fitted = [fit for tiling in _tilings(matmul, target) if (fit := _fitted(matmul, tiling, target))]
-    fitted.sort(key=lambda tiling: cycles(matmul, tiling, target))
+    cost = functools.cache(functools.partial(cycles, matmul, target=target))
+    forms = ([*_with_and_without_stash(matmul, tiling, target)] for tiling in _tilings(matmul, target))
+    fitted = sorted((min(each, key=cost) for each in forms if each), key=cost)
     return [_with_relay(matmul, tiling, target) for tiling in fitted]
+
+
+def _with_and_without_stash(matmul: Matmul, tiling: Tiling, target: Target) -> Iterator[Tiling]:
+    """Those that fit. A block with one tile has no stash, and leaves the room to the next kernel."""
+    if not (plain := _fitted(matmul, tiling, target)):
+        return
+    yield plain
+    suits = matmul.stashable and run(matmul, tiling) * matmul.itemsize == 16
+    has_several_tiles = _counts(matmul, plain)[0] > plain.down
+    if suits and has_several_tiles and (stashed := _fitted(matmul, replace(tiling, stashed=True), target)):
+        yield stashed
 
 
 def _widths(matmul: Matmul) -> list[int]:
@@ -229,7 +247,9 @@ def _fitted(matmul: Matmul, tiling: Tiling, target: Target) -> Tiling | None:
     stage = (tiling.height + (0 if tiling.resident else tiling.width)) * depth
     table = wgmma.table_bytes(matmul.fixed_bytes, tiling.width, run(matmul, tiling))
     mail = 8 * tiling.consumers * (64 * tiling.abreast + 16) * shares_peaks(matmul, tiling)
-    fixed = round_up(count * tiling.width * depth * tiling.resident + table + mail + BARRIER_BYTES, 1024)
+    stash = tiling.teams * tiling.height * tiling.width * matmul.varying_bytes * tiling.stashed
+    weights = count * tiling.width * depth * tiling.resident
+    fixed = round_up(weights + stash + table + mail + BARRIER_BYTES, 1024)
     wanted = min(count * tiles, MOST_STAGES)
     in_use = span(matmul, tiling) * (1 + ceil_div(max(tiling.parts - 1, 0), tiling.slabs))
     least = min(count * tiles, max(3, in_use + 1) if tiling.slabs * tiling.parts > 1 else 3)
@@ -294,7 +314,7 @@ def cycles(matmul: Matmul, tiling: Tiling, target: Target) -> float:
     start = START + width * terms * tiling.resident * (tiling.shared > target.shared_memory // 2) / rate
     whole = (tile * tiles + start + ending * (tiling.teams > 1)) * ceil_div(blocks, target.multiprocessors)
     moved = matmul.rows * (matmul.terms + matmul.columns * (matmul.itemsize + matmul.varying_bytes))
-    return _busiest(whole, moved / MEMORY_BYTES_A_CYCLE)
+    return _busiest(whole, moved / MEMORY_BYTES_A_CYCLE) * (1 - STASH_GAIN * tiling.stashed)
 
 
 def _busiest(*limits: float) -> float:

@@ -14,7 +14,9 @@
 // each stage. Blocks may form a cluster: ABREAST of them share their rows, or STACKED ones their weights.
 // Each then loads a part of what they share, and multicasts it. The weights lie as [slice, column, DEPTH].
 // Blocks that are abreast may also SHARE_PEAKS, where a block of the result's scales is as wide as all of them.
+// A residual may be STASHED in shared memory.
 #include "cluster_peaks.cuh"
+#include "stash.cuh"
 #include "tile_scales.cuh"
 
 constexpr int CONSUMERS = TEAMS * GROUPS, HEIGHT = GROUPS * SLABS * 64, RUNS = WIDTH / (4 * RUN);
@@ -27,6 +29,7 @@ constexpr i64 WEIGHT_PITCH = (CHANNELS + 4 * RUN - 1) / (4 * RUN) * (4 * RUN) * 
 struct Shared {
     alignas(1024) u8 rows[STAGES][HEIGHT * DEPTH];
     alignas(1024) u8 weights[RESIDENT ? SLICES : STAGES][SLICE_BYTES];
+    Either<STASHED, Stash<2 * SLABS * RUNS, 128 * CONSUMERS>, u8> stash;
     FixedTable<Formula, RUN, WIDTH, CHANNELS> fixed;
     Either<SHARE_PEAKS, Mailbox<ABREAST>[4 * CONSUMERS][2], u8> mail;
     Barrier full[STAGES], empty[STAGES], turn[CONSUMERS], weights_full;
@@ -171,7 +174,8 @@ DEVICE void sum_in_parts(
     const auto release_oldest = [&] { release(shared, oldest.stage), advance(oldest); };
     // The first `direct` sums go straight to the totals.
     const auto turn = [&](int step, int direct) {
-        if (WHOLE_TURNS && STAGES == UNROLLED * SPAN) ring.stage = oldest.stage = 0;
+        // In a loop of turns, the compiler would keep each constant descriptor in registers, and spill.
+        if (WHOLE_TURNS && STAGES == SLICES && UNROLLED == STEPS) ring.stage = oldest.stage = 0;
         UNROLL for (int unit = 0; unit < UNITS + SETS - 1; unit++) {
             if (unit < UNITS) {
                 Ring<STAGES> next = ring;
@@ -219,8 +223,8 @@ template <class Mail> DEVICE void open_mailboxes(Mail& mail) {
     }
 }
 
-template <class Total>
-DEVICE void consume(const Args& args, Shared& shared, int tiles, int warp, int first_channel) {
+template <class Total, class AnyStash>
+DEVICE void consume(const Args& args, Shared& shared, AnyStash& stash, int tiles, int warp, int first_channel) {
     const int team = warp / 4 / GROUPS, group = warp / 4 % GROUPS;
     const int t = threadIdx.x % 4, channel = first_channel + t * RUN;
     for_tiles(args, tiles, team, TEAMS, [&](int n, int top) {
@@ -240,10 +244,18 @@ DEVICE void consume(const Args& args, Shared& shared, int tiles, int warp, int f
         const auto warm = [&](Row& at, int column, auto& run) {
             if (at.seek<RUN, WIDTH, CHANNELS>(args, column)) run.prefetch_to_l2(args, at.at);
         };
-        // The residual arrives during the products: in registers as far as there is room, and the rest in L2.
+        // The residual arrives during the products: in the stash, or in registers as far as there is room, or in L2.
         locate();
-        for_runs(0, EARLY_RUNS, load);
-        for_runs(EARLY_RUNS, RUNS, warm);
+        if constexpr (STASHED) {
+            UNROLL for (int slot = 0; slot < 2 * SLABS * RUNS; slot++) {
+                Row& at = rows[slot / RUNS];
+                const bool exists = at.seek<RUN, WIDTH, CHANNELS>(args, channel + slot % RUNS * 4 * RUN);
+                stash.start(args, at.at, exists, slot, slot % RUNS == 0, varying[slot / RUNS][0]);
+            }
+        } else {
+            for_runs(0, EARLY_RUNS, load);
+            for_runs(EARLY_RUNS, RUNS, warm);
+        }
 
         const auto ring = Ring<STAGES>::after((u32)n * SLICES);
         const auto await_turn = [&] {
@@ -259,7 +271,14 @@ DEVICE void consume(const Args& args, Shared& shared, int tiles, int warp, int f
             await_turn();
             sum_whole(shared, ring, team, group, sums);
         }
-        if constexpr (!EARLY_RUNS) locate(), for_runs(0, RUNS, load);
+        if constexpr (!EARLY_RUNS) locate();
+        if constexpr (STASHED) {
+            cp_async_wait_all();
+            UNROLL for (int slot = 0; slot < 2 * SLABS * RUNS; slot++)
+                stash.take(slot, varying[slot / RUNS][0], varying[slot / RUNS][slot % RUNS]);
+        } else if constexpr (!EARLY_RUNS) {
+            for_runs(0, RUNS, load);
+        }
 
         if constexpr (QUANTIZED_RUNS) {
             UNROLL for (int r = 0; r < 2 * SLABS; r += 2)
@@ -315,6 +334,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS hopper_mat
         shared.weights_full.wait(0);
         if (CONSTANT_OPERANDS) await_inputs();
         using Total = Either<(PARTS > 0), float, Sum>;
-        consume<Total>(args, shared, tiles, warp, column_tile * WIDTH);
+        consume<Total>(args, shared, shared.stash, tiles, warp, column_tile * WIDTH);
     }
 }
