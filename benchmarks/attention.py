@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 
+import cupy
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -33,11 +34,10 @@ def ours(x: torch.Tensor, heads: int) -> tuple[Callable[[], object], str]:
         }}""")
     )
     engine = runtime.Engine(plan, "cuda")
-    out = {"y": torch.empty((batch, tokens, width // 3), dtype=x.dtype, device="cuda")}
-    engine({"x": x}, out)
+    out = engine(inputs := {"x": cupy.from_dlpack(x)})  # the host takes far less time for CuPy's arrays
     expected = runtime.execute(plan, {"x": x[-1:].cpu().numpy()}, device="cpu")["y"]
-    np.testing.assert_allclose(out["y"][-1:].cpu().numpy(), expected, rtol=0, atol=0 if integer else 2e-3)
-    return lambda: engine({"x": x}, out), engine.explain()[-1].kernel
+    np.testing.assert_allclose(out["y"][-1:].get(), expected, rtol=0, atol=0 if integer else 2e-3)
+    return lambda: engine(inputs, out), engine.explain()[-1].kernel
 
 
 def peer(x: torch.Tensor, heads: int, backend: SDPBackend) -> None:

@@ -4,6 +4,7 @@
 
 The model is tiny, but has as many weights to watch as a ResNet-50. On a GPU no call waits for its kernels,
 and the engine gets CuPy's arrays, with `out=`. So the difference is all that PyTorch's tensors add.
+The empty back end computes nothing, and so shows what `torch.compile` itself takes.
 """
 
 from __future__ import annotations
@@ -53,16 +54,18 @@ def main() -> None:
     torch.set_grad_enabled(False)
     model, x = Network(given.layers).to(given.device).eval(), torch.randn(1, 16, 2, 2, device=given.device)
     fast, dynamo = opgraph.torch.compile(model, (x,)), torch.compile(model, backend="opgraph")
-    engine = fast.engine
+    engine, result = fast.engine, fast(x)
+    idle = torch.compile(model, backend=lambda *_: lambda *_: (result,))
     if x.is_cuda:
         from cupy import from_dlpack
     else:
         from numpy import from_dlpack
-    inputs, out = {"x": from_dlpack(x)}, {"output": from_dlpack(fast(x))}
+    inputs, out = {"x": from_dlpack(x)}, {"output": from_dlpack(result)}
     calls = {
         "engine": lambda: engine(inputs, out),
         "opgraph.torch.compile": lambda: fast(x),
         'backend="opgraph"': lambda: dynamo(x),
+        "an empty back end": lambda: idle(x),
         "eager PyTorch": lambda: model(x),
     }
     found = microseconds(calls, torch.cuda.synchronize if x.is_cuda else lambda: None)
