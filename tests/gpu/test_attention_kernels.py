@@ -2,7 +2,7 @@
 
 import pytest
 from attention_cases import CASES, Case
-from networks import assert_as_on_cpu
+from networks import assert_as_on_cpu, require_hopper
 
 import opgraph
 import runtime
@@ -50,10 +50,8 @@ def test_blocks_that_take_several_rounds(case, chunk, kept, monkeypatch):
 )
 def test_on_wgmma(case, warps, chunk, kept, monkeypatch):
     from runtime.gpu.cuda import attention
-    from runtime.gpu.device import driver
 
-    if driver.current_target().capability != 90:
-        pytest.skip("wgmma needs Hopper")
+    require_hopper()
     tiling = attention.Tiling(warps, 2, chunk, 1, kept, on_wgmma=True, ahead=1)
     monkeypatch.setattr(attention, "_tilings", lambda *_: [tiling])
     assert_right(case, "hopper_attention")

@@ -6,7 +6,7 @@ import conv_cases
 import numpy as np
 import pytest
 from hopper_cases import CASES, UNIT
-from networks import assert_as_on_cpu, compiled, inputs_for
+from networks import assert_as_on_cpu, compiled, inputs_for, require_hopper
 
 import runtime
 
@@ -16,8 +16,7 @@ def test_every_candidate_gives_the_cpus_bytes(name, monkeypatch):
     from runtime.gpu.build import program
     from runtime.gpu.device import driver
 
-    if driver.current_target().capability != 90:
-        pytest.skip("it needs a Hopper GPU")
+    require_hopper()
     kernel, body = (CASES | conv_cases.CASES)[name]
     plan = compiled(f"{UNIT}graph g() {{\n{body}\n}}")
     inputs = inputs_for(plan)

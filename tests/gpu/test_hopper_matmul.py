@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from judge import F8_SUM
 from matmul_cases import CASES, STASHING, block_scales, floats, quantizing, residual
-from networks import assert_like_the_cpu, compiled, inputs_for
+from networks import assert_like_the_cpu, compiled, inputs_for, require_hopper
 
 import opgraph
 import runtime
@@ -48,8 +48,7 @@ def test_a_tiling_gives_the_cpus_result(name, monkeypatch):
     from runtime.gpu.cuda import matmul_tilings, source
     from runtime.gpu.device import driver
 
-    if driver.current_target().capability != 90:
-        pytest.skip("it needs a Hopper GPU")
+    require_hopper()
     # With few multiprocessors to fill, each block goes round its loops many times.
     target, ranked = driver.current_target(), matmul_tilings.ranked
     target = target if name.endswith("a cluster") else replace(target, multiprocessors=4)
@@ -77,8 +76,7 @@ def test_a_stashed_residual_gives_the_cpus_result(name, monkeypatch):
     from runtime.gpu.cuda import matmul_tilings
     from runtime.gpu.device import driver
 
-    if driver.current_target().capability != 90:
-        pytest.skip("it needs a Hopper GPU")
+    require_hopper()
     target, ranked = replace(driver.current_target(), multiprocessors=4), matmul_tilings.ranked
     body, is_of_the_kind = STASHING[name]
     monkeypatch.setattr(driver, "current_target", lambda: target)

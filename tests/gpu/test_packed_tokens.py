@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from networks import require_hopper
 from packed_cases import batch, encoder
 
 import opgraph
@@ -53,10 +54,8 @@ TILINGS = {
 
 @pytest.mark.parametrize("name", TILINGS)
 def test_a_class_token_under_each_attention(name, monkeypatch):
-    from runtime.gpu.device import driver
-
-    if "wgmma" in name and driver.current_target().capability != 90:
-        pytest.skip("wgmma needs Hopper")
+    if "wgmma" in name:
+        require_hopper()
     monkeypatch.setattr(attention, "_tilings", lambda *_: TILINGS[name])
     gpu, cpu = engines("logits", dims={"N": 6, "T": 90})
     for seed in range(2):

@@ -9,7 +9,7 @@ import numpy as np
 import problems
 import pytest
 from commands import call
-from networks import BLOCK, assert_as_on_cpu, compiled, inputs_for
+from networks import BLOCK, assert_as_on_cpu, compiled, inputs_for, require_hopper
 from ranged_cases import CASES
 
 import opgraph
@@ -42,8 +42,8 @@ def test_any_size_in_the_ranges(name, forbid_builds, monkeypatch):
     from runtime.gpu.build import program
     from runtime.gpu.device.driver import current_target
 
-    if "hopper" in CASES[name].kernel and current_target().capability != 90:
-        pytest.skip("it needs a Hopper GPU")
+    if "hopper" in CASES[name].kernel:
+        require_hopper()
     case, offers, engines = CASES[name], program.offers, []
     plan = case.plan()
     if case.is_crowded:

@@ -1,6 +1,7 @@
 """Small graphs for the tests of the GPU runtime, with seeded weights and inputs."""
 
 import numpy as np
+import pytest
 
 import opgraph
 import runtime
@@ -74,3 +75,10 @@ def addresses(view):
     """Each element's place in the buffer."""
     steps = (index * stride for index, stride in zip(np.indices(view.shape), view.strides, strict=True))
     return view.offset + sum(steps, np.zeros(view.shape, int))
+
+
+def require_hopper():
+    from runtime.gpu.device import driver
+
+    if driver.current_target().capability != 90:
+        pytest.skip("it needs a Hopper GPU")

@@ -19,7 +19,7 @@ from runtime.gpu.cuda.functions import instruction_count
 from runtime.gpu.cuda.launch import TensorMap
 from runtime.gpu.cuda.matmul_tilings import Matmul, Tiling
 from runtime.gpu.cuda.products import matrices
-from runtime.gpu.cuda.source import KernelSource, is_streamed
+from runtime.gpu.cuda.source import KernelSource, is_streamed, move_bytes
 from runtime.gpu.cuda.staging import arranged
 from runtime.gpu.problem.candidates import Launch, Offer, Problem, Refusal, Target
 from runtime.gpu.problem.unfit import Unfit
@@ -130,8 +130,7 @@ def _described(problem: Problem, quantized: Quantized | None) -> Matmul:
 
 def _is_in_runs_like(residual: View, result: View) -> bool:
     """Whether each of its runs is 16 aligned bytes, where the result's are."""
-    is_whole = residual.shape[-1] * residual.itemsize % 16 == 0 and residual.itemsize == result.itemsize
-    return is_whole and residual.strides[-1] == 1 and residual.alignment(residual.rank - 1) >= 16
+    return residual.itemsize == result.itemsize and residual.strides[-1] == 1 and move_bytes(residual) == 16
 
 
 def _as_matrix(view: View, staging: list[Launch], align: int) -> View:

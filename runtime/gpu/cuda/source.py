@@ -177,7 +177,7 @@ class KernelSource:
 
     def _tensor(self, view: View, shifts: int = 0) -> str:
         self.views.append(view)
-        alignment = common_factor(view.alignment(-1), view.shape[-1] * view.itemsize, shifts)
+        alignment = common_factor(move_bytes(view), shifts)
         strides = (stride * is_long(size) for size, stride in zip(view.shape, view.strides, strict=True))
         return (
             f"Tensor<{view.dtype}, {len(self.views) - 1}, {alignment}, {', '.join(map(self._code, strides))}>"
@@ -199,6 +199,11 @@ class KernelSource:
 
 def _unstored(view: View) -> str:
     return f"Tensor<{view.dtype}, 0, 1, 0>"
+
+
+def move_bytes(view: View) -> int:
+    """The widest move, up to 16 bytes, that is aligned on every row and never passes a row's end."""
+    return common_factor(view.alignment(-1), view.shape[-1] * view.itemsize)
 
 
 def run_of(*views: View) -> int:

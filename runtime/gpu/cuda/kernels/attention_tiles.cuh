@@ -29,12 +29,6 @@ struct Shared {
     u32 visible[STEPS];
 };
 
-// Copies 16 bytes, or writes zeros.
-DEVICE void cp_async_or_zero(void* to, const void* from, bool real) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
-}
-
 // A lane's part of a step's mask. Only a `PARTIAL` step has hidden keys, or anything to add.
 template <int TILE_COUNT, bool IS_PARTIAL> struct Step {
     static constexpr int TILES = TILE_COUNT;

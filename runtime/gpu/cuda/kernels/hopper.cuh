@@ -126,11 +126,15 @@ DEVICE void cp_async_if(bool wanted, void* to, const void* from, int bytes = 16)
                  ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
-// 16 bytes that are then the first to leave L2, or zeros.
-DEVICE void cp_async_once(void* to, const void* from, bool real) {
-    asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;"
-                 " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, once; }"
-                 ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+// Copies 16 bytes, or writes zeros. What is read ONCE is the first to leave L2.
+template <bool ONCE = false> DEVICE void cp_async_or_zero(void* to, const void* from, bool real) {
+    if constexpr (ONCE)
+        asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;"
+                     " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, once; }"
+                     ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

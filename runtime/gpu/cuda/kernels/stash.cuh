@@ -11,7 +11,7 @@ template <int RUNS, int THREADS> struct Stash {
     // Starts to load a run's operands: the residual into its slot, and with `row_values` the others into `runs`.
     template <int N, class First, class... Rest> DEVICE void start(
         const Args& args, const Index* at, bool exists, int slot, bool row_values, Runs<N, First, Rest...>& runs) {
-        if constexpr (First::STEP) cp_async_once(&slots[slot][threadIdx.x], First::address(args, at), exists);
+        if constexpr (First::STEP) cp_async_or_zero<true>(&slots[slot][threadIdx.x], First::address(args, at), exists);
         else if (row_values) runs.first = First::template load<N>(args, at, exists);
         if constexpr (sizeof...(Rest)) start(args, at, exists, slot, row_values, runs.rest);
     }
