@@ -2,6 +2,7 @@
 
     python benchmarks/photos.py FOLDER resnet50-int8.og [--images 51200] [--batch 256]
     python benchmarks/photos.py FOLDER        # the batches alone, with no network
+    python benchmarks/photos.py FOLDER --decoders   # the same, for our two decoders: Pillow and the GPU
 
 The folder's photos are repeated, by links, up to --images. Both sides decode and crop them with Pillow, on a
 worker for each core, and leave the normalization to the network. The time includes listing the folder and
@@ -17,6 +18,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ import runtime
 from opgraph.inputs import photos
 from opgraph.inputs.decoders import cores
 from opgraph.inputs.feed import open_feed
+from runtime.jpegs import decoder_named
 
 NO_NETWORK = "opgraph 1\ngraph none(N=1) {\ninput x: u8[N, 3, 224, 224](layout=nhwc)\noutput y = relu(x)\n}"
 Contender = Callable[[], Iterator[Any]]  # gives a result for each batch
@@ -85,6 +88,25 @@ def contenders(folder: Path, batch: int, model: Path | None, device: str) -> tup
     return {"opgraph": ours, "DataLoader, torch.compile": theirs}, f"{plan.name} on {engine.device_name}"
 
 
+def decoders(folder: Path, batch: int) -> tuple[dict[str, Contender], str]:
+    """Each decoder, and how their pixels differ in the first batch."""
+    plan = opgraph.compile(opgraph.parse(NO_NETWORK), dims={"N": batch})
+
+    def batches(decoder: str) -> Iterator[np.ndarray]:
+        feed = open_feed(plan, [str(folder)], decode=decoder_named(decoder))
+        return (inputs["x"] for inputs, _ in feed.batches(batch, fill=True))
+
+    def first_batch(decoder: str) -> np.ndarray:
+        start, running = time.perf_counter(), batches(decoder)
+        pixels = next(running)
+        print(f"--decoder {decoder}: the first batch took {time.perf_counter() - start:.2f} s")
+        return pixels.astype(int)
+
+    gaps = np.abs(first_batch("cpu") - first_batch("gpu"))
+    sides: dict[str, Contender] = {f"--decoder {name}": partial(batches, name) for name in ("cpu", "gpu")}
+    return sides, f"{np.mean(gaps > 0):.2%} of the pixels' values differ, by at most {gaps.max()}"
+
+
 def require_alike(sides: dict[str, Contender]) -> None:
     """Of the first batch's results. This also warms each side up."""
     ours, theirs = (torch.as_tensor(next(each())).cpu().double().numpy() for each in sides.values())
@@ -108,16 +130,22 @@ def main() -> None:
     parser.add_argument(
         "model", type=Path, nargs="?", help="a ResNet that takes photos, with the batch size N"
     )
+    parser.add_argument("--decoders", action="store_true", help="needs the extra opgraph[jpeg]")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--images", type=int, default=3200 * cores(), help="default: 3,200 for each core")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
+    if args.decoders and args.model:
+        parser.error("--decoders takes no model")
     images = max(args.images // args.batch, 1) * args.batch
     with tempfile.TemporaryDirectory() as folder:
         for index, file in zip(range(images), itertools.cycle(photos.find(args.folder))):
             Path(folder, f"{index:08}{file.suffix}").symlink_to(file.absolute())
-        sides, subject = contenders(Path(folder), args.batch, args.model, args.device)
+        if args.decoders:
+            sides, subject = decoders(Path(folder), args.batch)
+        else:
+            sides, subject = contenders(Path(folder), args.batch, args.model, args.device)
         require_alike(sides)
         turns = [{name: measure(side, images) for name, side in sides.items()} for _ in range(args.turns)]
     print(f"{subject}: {images:,} photos in batches of {args.batch}, on {cores()} cores")
