@@ -187,8 +187,12 @@ class OnDevice:
         self.device = device
 
     def __enter__(self) -> None:
-        self.before = get_device()
-        set_device(self.device)  # also gives a new thread its context
+        try:
+            self.before = get_device()
+            set_device(self.device)  # also gives a new thread its context
+        except CUDA_ERRORS as error:
+            hint = "other processes may be using it: nvidia-smi lists them"
+            raise Error(f"device cuda:{self.device} cannot be used: {error}", hint=hint) from None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.before != self.device:
