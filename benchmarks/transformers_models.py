@@ -1,9 +1,9 @@
 """Exports Hugging Face architectures to ONNX, and compares opgraph's float results with ONNX Runtime's.
 
-    python benchmarks/transformers_models.py [NAME ...] [--device cpu]
+    python benchmarks/transformers_models.py [NAME ...] [--device cpu] [--int8]
 
 Each has seeded weights, so nothing is downloaded. Its batch is free, as is a text's length, and one plan runs
-at two sizes. The status is 1 if any differs.
+at two sizes. With --int8 it is then quantized, and must give the CPU's bytes. The status is 1 if any differs.
 """
 
 from __future__ import annotations
@@ -45,6 +45,10 @@ class Model:
             if weight.min() == weight.max():  # a bias of 0 or a gain of 1 would hide a mistake
                 weight.add_(torch.randn_like(weight), alpha=0.05)
         return model
+
+    def dims(self) -> dict[str, int]:
+        """Its free sizes, with their first values."""
+        return dict(zip("N" if self.sample else "NT", SIZES[0], strict=False))
 
     def inputs(self, batch: int, length: int) -> dict[str, np.ndarray]:
         """Every sentence but the first is padded."""
@@ -97,7 +101,7 @@ class Exported(torch.nn.Module):
 
 def export(model: Model, path: Path) -> None:
     inputs = model.inputs(*SIZES[0])
-    free = {name: dict(enumerate("N" if model.sample else "NT")) for name in inputs}
+    free = {name: dict(enumerate(model.dims())) for name in inputs}
     with warnings.catch_warnings(action="ignore"):
         arguments = Exported(model.built()).eval(), tuple(map(torch.tensor, inputs.values())), path
         torch.onnx.export(*arguments, input_names=list(inputs), dynamic_axes=free, dynamo=False)
@@ -117,30 +121,41 @@ def difference(model: Model, path: Path, engine: runtime.Engine) -> float:
     return float(np.max(shares))
 
 
-def agrees(name: str, device: str) -> bool:
+def has_the_cpus_bytes(model: Model, path: Path, device: str) -> bool:
+    inputs = model.inputs(*SIZES[0])
+    plan = opgraph.compile(opgraph.quantize(path, [inputs], device="cpu"), dims=model.dims())
+    ours, expected = runtime.Engine(plan, device, tune=False)(inputs), runtime.execute(plan, inputs, "cpu")
+    return all(np.array_equal(ours[name], expected[name]) for name in expected)
+
+
+def agrees(name: str, device: str, int8: bool) -> bool:
     model, start = MODELS[name], time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         export(model, path := Path(folder, "model.onnx"))
-        dims = dict(zip("N" if model.sample else "NT", SIZES[0], strict=False))
-        engine = runtime.Engine(opgraph.compile(path, dims=dims), device, tune=False)
+        engine = runtime.Engine(opgraph.compile(path, dims=model.dims()), device, tune=False)
         found = difference(model, path, engine)
-    backends = ", ".join(sorted({placement.backend for placement in engine.explain()}))
-    facts = f"{len(engine.plan.steps):4} steps on {engine.device_name} ({backends})"
-    verdict = "agrees" if found <= LIMIT else "DIFFERS"
-    print(f"{name:12} {verdict} {found:7.1e}  {facts}  {time.perf_counter() - start:4.0f} s", flush=True)
-    return found <= LIMIT
+        backends = ", ".join(sorted({placement.backend for placement in engine.explain()}))
+        facts = f"{len(engine.plan.steps):4} steps on {engine.device_name} ({backends})"
+        verdict = "agrees" if found <= LIMIT else "DIFFERS"
+        print(f"{name:12} {verdict} {found:7.1e}  {facts}  {time.perf_counter() - start:4.0f} s", flush=True)
+        if not int8:
+            return found <= LIMIT
+        is_same = has_the_cpus_bytes(model, path, device)
+        print(f"{name:12} in int8", "has the CPU's bytes" if is_same else "DIFFERS from the CPU", flush=True)
+        return found <= LIMIT and is_same
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(MODELS)}")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--int8", action="store_true")
     given = parser.parse_args()
     if unknown := set(given.names) - MODELS.keys():
         parser.error(f"no model is named {min(unknown)}")
     torch.set_grad_enabled(False)
     print(", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, onnxruntime)))
-    verdicts = [agrees(name, given.device) for name in given.names or MODELS]
+    verdicts = [agrees(name, given.device, given.int8) for name in given.names or MODELS]
     print(f"{sum(verdicts)} of {len(verdicts)} agree")
     sys.exit(not all(verdicts))
 
