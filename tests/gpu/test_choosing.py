@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from networks import BLOCK, CONV, assert_as_on_cpu, compiled, inputs_for
+from networks import BLOCK, CONV, assert_as_on_cpu, assert_like_the_cpu, compiled, inputs_for
 
 import opgraph
 import runtime
@@ -181,6 +181,21 @@ def test_a_fence_stays_before_a_plan_that_touches_the_callers_arrays():
     programs = runtime.Engine(plan, "cuda", tune=False, backends=["cudnn"])._executor.programs
     (binding,) = programs.find(programs.home).bindings.values()
     assert isinstance(binding.calls((1 << 20, 2 << 20, 3 << 20))[-2], BoundFence)
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_a_fused_float_conv_reserves_no_large_stack(tune, cupy):
+    """Each byte of it is kept for every thread that the GPU can hold."""
+    plan = compiled("""opgraph 1
+    graph g() {
+      input x: f32[2, 256, 14, 14](layout=nhwc)
+      param w: f32[256, 256, 3, 3]
+      output y = conv(x, w, pad=1) |> silu
+    }""")
+    cuda, inputs = cupy.cuda.runtime, inputs_for(plan)
+    before = cuda.deviceGetLimit(cuda.cudaLimitStackSize)
+    assert_like_the_cpu(plan, inputs, runtime.execute(plan, inputs, "cuda", tune=tune, backends=["cudnn"]))
+    assert cuda.deviceGetLimit(cuda.cudaLimitStackSize) <= max(before, 4096)
 
 
 def test_tf32_only_when_allowed():

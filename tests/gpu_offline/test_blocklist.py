@@ -42,6 +42,20 @@ def test_what_an_entry_matches(entry, blocks, file):
 
 
 @pytest.mark.parametrize(
+    ("engine", "dtype", "ops", "blocks"),
+    [
+        ("eng8", "f32", ["conv_fprop", "relu"], True),
+        ("eng8_k24=0", "f32", ["conv_fprop", "relu"], False),
+        ("eng8", "f32", ["conv_fprop"], False),
+        ("eng8", "i8", ["conv_fprop", "relu"], False),
+    ],
+)
+def test_only_the_form_of_eng8_with_a_large_stack_is_barred(engine, dtype, ops, blocks):
+    spec = GraphSpec((TensorSpec("x", dtype, (1,), (1,)),), tuple(Operation(op, ()) for op in ops))
+    assert any(block.matches(spec, engine, 91900) for block in BUILT_IN) == blocks
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "cannot read the blocklist"),

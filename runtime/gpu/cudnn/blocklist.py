@@ -43,9 +43,21 @@ class Block:
         )
 
 
+@dataclass(frozen=True)
+class _FusedWithNoKnobs(Block):
+    """Leaves the engine's other settings, and the unrelated engine that has its number for a bare product."""
+
+    def matches(self, spec: GraphSpec, engine: str, version: int) -> bool:
+        return engine == self.engine and len(spec.operations) > 1 and super().matches(spec, engine, version)
+
+
 BUILT_IN = (
     # Seen in 9.19 on Hopper. With an f16 result it writes twice the bytes, so it must not even be tried.
     Block("eng0", "9", "matmul", "f32", "it uses TF32 with no note of it, and overruns a narrower result"),
+    # Likewise seen. From its first launch on, CUDA keeps room for that stack in every thread of the GPU.
+    _FusedWithNoKnobs(
+        "eng8", "9", "conv_fprop", "f32", "it is slow, and its stack takes gigabytes of the GPU"
+    ),
 )
 
 
