@@ -51,14 +51,18 @@ class Photos(torch.utils.data.Dataset):
         return torch.from_numpy(np.array(image))
 
 
+def our_batches(
+    plan: opgraph.Plan, folder: Path, batch: int, decoder: str = "cpu"
+) -> Iterator[dict[str, np.ndarray]]:
+    """As `opgraph run` reads them."""
+    feed = open_feed(plan, [str(folder)], decode=decoder_named(decoder))
+    return (inputs for inputs, _ in feed.batches(batch, fill=True))
+
+
 def contenders(folder: Path, batch: int, model: Path | None, device: str) -> tuple[dict[str, Contender], str]:
     """Each side, and what they run."""
     plan = opgraph.compile(model or opgraph.parse(NO_NETWORK), dims={"N": batch})
     ((name, frame),) = photos.frames_of(plan).items()
-
-    def our_batches() -> Iterator[dict[str, np.ndarray]]:
-        """As `opgraph run` reads them."""
-        return (inputs for inputs, _ in open_feed(plan, [str(folder)]).batches(batch, fill=True))
 
     def their_batches(pinned: bool = False) -> Iterator[torch.Tensor]:
         dataset = Photos(folder, frame)
@@ -66,7 +70,7 @@ def contenders(folder: Path, batch: int, model: Path | None, device: str) -> tup
 
     if model is None:
         return {
-            "opgraph": lambda: (b[name] for b in our_batches()),
+            "opgraph": lambda: (b[name] for b in our_batches(plan, folder, batch)),
             "DataLoader": their_batches,
         }, "no network"
 
@@ -75,7 +79,7 @@ def contenders(folder: Path, batch: int, model: Path | None, device: str) -> tup
     peer = torch.compile(pytorch_network(plan.graph, engine.device), dynamic=False)
 
     def ours() -> Iterator[np.ndarray]:
-        return (outputs[plan.outputs[0].name] for outputs in engine.map(our_batches()))
+        return (outputs[plan.outputs[0].name] for outputs in engine.map(our_batches(plan, folder, batch)))
 
     def theirs() -> Iterator[torch.Tensor]:
         for images in their_batches(pinned=engine.device == "cuda"):
@@ -93,8 +97,7 @@ def decoders(folder: Path, batch: int) -> tuple[dict[str, Contender], str]:
     plan = opgraph.compile(opgraph.parse(NO_NETWORK), dims={"N": batch})
 
     def batches(decoder: str) -> Iterator[np.ndarray]:
-        feed = open_feed(plan, [str(folder)], decode=decoder_named(decoder))
-        return (inputs["x"] for inputs, _ in feed.batches(batch, fill=True))
+        return (inputs["x"] for inputs in our_batches(plan, folder, batch, decoder))
 
     def first_batch(decoder: str) -> np.ndarray:
         start, running = time.perf_counter(), batches(decoder)
