@@ -43,52 +43,51 @@ TRIALS = {name: (CASES[name], KINDS[kind]) for name, kind in zip(CASES, itertool
 }
 
 
-@pytest.mark.parametrize("name", TRIALS)
-def test_a_tiling_gives_the_cpus_result(name, monkeypatch):
-    from runtime.gpu.cuda import matmul_tilings, source
+def engine_with(choose, body, monkeypatch, *, fills_the_gpu=False):
+    """Its matmul has the tiling that `choose` takes from the ranked ones."""
+    from runtime.gpu.cuda import matmul_tilings
     from runtime.gpu.device import driver
 
     require_hopper()
     # With few multiprocessors to fill, each block goes round its loops many times.
     target, ranked = driver.current_target(), matmul_tilings.ranked
-    target = target if name.endswith("a cluster") else replace(target, multiprocessors=4)
-    body, is_of_the_kind = TRIALS[name]
+    target = target if fills_the_gpu else replace(target, multiprocessors=4)
     monkeypatch.setattr(driver, "current_target", lambda: target)
+    monkeypatch.setattr(matmul_tilings, "ranked", lambda matmul, target: [choose(ranked(matmul, target))])
+    plan = compiled(f"opgraph 1\ngraph g() {{\n{body}\n}}")
+    return runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
 
-    def one_of_the_kind(matmul, target):
-        found = ranked(matmul, target)
-        return [random.Random(name).choice(list(filter(is_of_the_kind, found)) or found)]
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_a_tiling_gives_the_cpus_result(name, monkeypatch):
+    from runtime.gpu.cuda import source
+
+    body, is_of_the_kind = TRIALS[name]
+
+    def one_of_the_kind(tilings):
+        return random.Random(name).choice(list(filter(is_of_the_kind, tilings)) or tilings)
 
     monkeypatch.setattr(source, "STREAMED_BYTES", 1 << 19)
-    monkeypatch.setattr(matmul_tilings, "ranked", one_of_the_kind)
-    plan = compiled(f"opgraph 1\ngraph g() {{\n{body}\n}}")
-    inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
-    first = engine.explain()[0]
+    engine = engine_with(one_of_the_kind, body, monkeypatch, fills_the_gpu=name.endswith("a cluster"))
+    inputs, first = inputs_for(engine.plan), engine.explain()[0]
     assert "hopper_matmul" in first.kernel
     assert len(first.steps) == {"quantized": 3, "patches": 2}.get(name.split()[0], 1)
     outputs = engine(inputs)
     assert len(np.unique(outputs["y"])) > 30
-    assert_like_the_cpu(plan, inputs, outputs, 2e-2 if name == "f8" else 1e-3)
+    assert_like_the_cpu(engine.plan, inputs, outputs, 2e-2 if name == "f8" else 1e-3)
 
 
 @pytest.mark.parametrize("name", STASHING)
 def test_a_stashed_residual_gives_the_cpus_result(name, monkeypatch):
-    from runtime.gpu.cuda import matmul_tilings
-    from runtime.gpu.device import driver
-
-    require_hopper()
-    target, ranked = replace(driver.current_target(), multiprocessors=4), matmul_tilings.ranked
     body, is_of_the_kind = STASHING[name]
-    monkeypatch.setattr(driver, "current_target", lambda: target)
 
-    def first_of_the_kind(matmul, target):
-        return [next(each for each in ranked(matmul, target) if each.stashed and is_of_the_kind(each))]
+    def first_of_the_kind(tilings):
+        return next(each for each in tilings if each.stashed and is_of_the_kind(each))
 
-    monkeypatch.setattr(matmul_tilings, "ranked", first_of_the_kind)
-    plan = compiled(f"opgraph 1\ngraph g() {{\n{body}\n}}")
-    inputs, engine = inputs_for(plan), runtime.Engine(plan, "cuda", tune=False, backends=["cuda"])
+    engine = engine_with(first_of_the_kind, body, monkeypatch)
+    inputs = inputs_for(engine.plan)
     assert "stashed" in engine.explain()[0].kernel
-    assert_like_the_cpu(plan, inputs, engine(inputs), 1e-3)
+    assert_like_the_cpu(engine.plan, inputs, engine(inputs), 1e-3)
 
 
 def test_a_long_f8_sum_of_one_sign_stays_within_its_tolerance():
